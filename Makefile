@@ -2,8 +2,8 @@
 # packages run one after another. Tests that are marked parallel mostly wait for
 # elections. Vetting is for `make lint`.
 GO_TEST := DLOCK_TESTBED_REQUIRED=1 go test -race -vet=off -p 1 -parallel 4 -timeout 20m
-PREPARE := go run -race ./internal/testbed/cmd/prepare
-MODULES := $(patsubst %/go.mod,%,$(wildcard ./go.mod bench/go.mod examples/*/go.mod))
+PREPARE := go -C integration run -race ./cmd/prepare
+MODULES := $(patsubst %/go.mod,%,$(wildcard ./go.mod integration/go.mod bench/go.mod examples/*/go.mod))
 APT     := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qy
 LINT    := $(CURDIR)/bin/golangci-lint
 
@@ -15,7 +15,7 @@ test: prepare postgres
 # With -race, the linters and the tests share what has been compiled.
 lint: $(LINT)
 	set -e; export GOFLAGS="$$(go env GOFLAGS) -race"; for module in $(MODULES); do (cd $$module && go vet ./... && $(LINT) run ./...); done
-	cd internal/testbed/image/etcd && export CGO_ENABLED=0 && go vet . && $(LINT) run .
+	cd integration/testbed/image/etcd && export CGO_ENABLED=0 && go vet . && $(LINT) run .
 
 $(LINT):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
@@ -28,15 +28,15 @@ postgres:
 	ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || { $(APT) update && $(APT) install --no-install-recommends postgresql; }
 
 test-versions: prepare
-	$(GO_TEST) ./integration
-	export DLOCK_TESTBED_REDIS=8.0 DLOCK_TESTBED_ETCD=3.5 DLOCK_TESTBED_ZOOKEEPER=3.9; $(PREPARE) && $(GO_TEST) ./integration
-	export DLOCK_TESTBED_REDIS=valkey-8.1 DLOCK_TESTBED_ETCD=3.4; $(PREPARE) && $(GO_TEST) ./integration -skip ZooKeeper
+	cd integration && $(GO_TEST) .
+	export DLOCK_TESTBED_REDIS=8.0 DLOCK_TESTBED_ETCD=3.5 DLOCK_TESTBED_ZOOKEEPER=3.9; $(PREPARE) && cd integration && $(GO_TEST) .
+	export DLOCK_TESTBED_REDIS=valkey-8.1 DLOCK_TESTBED_ETCD=3.4; $(PREPARE) && cd integration && $(GO_TEST) . -skip ZooKeeper
 
 soak: prepare
-	DLOCK_SOAK=10m $(GO_TEST) -v -run '^TestSoak$$' ./integration
+	cd integration && DLOCK_SOAK=10m $(GO_TEST) -v -run '^TestSoak$$' .
 
 lab: prepare
-	go run ./cmd/dlock-lab
+	go -C integration run ./cmd/dlock-lab
 
 bench: prepare
 	cd bench && go run . -json results.json -docs ../docs/performance.md

@@ -6,12 +6,12 @@
 #   etcd://127.0.0.1:2379
 #   zookeeper://127.0.0.1:2181
 #
-# Where Debian's image cannot be pulled, `go run ./internal/testbed/cmd/prepare`
+# Where Debian's image cannot be pulled, `go -C integration run ./cmd/prepare`
 # makes a base; then set DLOCK_BASE=dlock-testbed-base:bookworm.
 
 x-server: &server
   build:
-    context: internal/testbed/image
+    context: integration/testbed/image
     target: debian
     args:
       BASE: ${DLOCK_BASE:-debian:bookworm-slim}

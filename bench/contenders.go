@@ -8,7 +8,7 @@ import (
 
 	"github.com/dlock/dlock"
 	_ "github.com/dlock/dlock/backend/all"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 type (

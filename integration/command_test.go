@@ -18,7 +18,7 @@ import (
 	"unicode"
 
 	"github.com/dlock/dlock"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // A cli runs the built command against one Redis, which has a password.
@@ -33,7 +33,7 @@ func TestCommand(t *testing.T) {
 	c := cli{path: filepath.Join(t.TempDir(), "dlock")}
 	self, _ := debug.ReadBuildInfo()
 	race := slices.Contains(self.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
-	build := exec.CommandContext(t.Context(), "go", "build", "-race="+strconv.FormatBool(race), "-ldflags=-w", "-o", c.path, "../cmd/dlock")
+	build := exec.CommandContext(t.Context(), "go", "build", "-race="+strconv.FormatBool(race), "-ldflags=-w", "-o", c.path, "github.com/dlock/dlock/cmd/dlock")
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}

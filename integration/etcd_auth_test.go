@@ -17,7 +17,7 @@ import (
 
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 func TestEtcdLogin(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/dlock/dlock"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 func TestEtcdClusterFaults(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/etcd"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 func etcdStoredFormat(t *testing.T, s *testbed.Setup) {

@@ -12,7 +12,7 @@ import (
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/etcd"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // etcdSlowBeat is a TTL that brings no renewal within patience, so that only a

@@ -16,8 +16,8 @@ import (
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/etcd"
+	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
-	"github.com/dlock/dlock/internal/testbed"
 )
 
 // TestEtcd has what is particular to etcd, and needs only one plain server.

@@ -16,8 +16,8 @@ import (
 
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
-	"github.com/dlock/dlock/internal/testbed"
 )
 
 // An etcdTap counts a client's calls, and can spoil the replies.

@@ -4,8 +4,8 @@ import (
 	"io"
 	"testing"
 
-	"github.com/dlock/dlock/internal/lab"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/lab"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // The lab runs this test binary again for each of its workers.

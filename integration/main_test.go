@@ -1,5 +1,5 @@
-// Package integration_test holds every test that needs a real server, so that
-// no package that users import depends on a container library.
+// Package integration_test holds every test that needs a real server. It is in a
+// module of its own, so that no container library joins a user's module graph.
 package integration_test
 
 import (

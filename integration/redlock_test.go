@@ -12,8 +12,8 @@ import (
 
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend/redlock"
+	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
-	"github.com/dlock/dlock/internal/testbed"
 )
 
 func TestRedLock(t *testing.T) {

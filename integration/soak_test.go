@@ -16,8 +16,8 @@ import (
 
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/conformance"
+	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
-	"github.com/dlock/dlock/internal/testbed"
 	"github.com/dlock/dlock/internal/workload"
 )
 

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/dlock/dlock/conformance"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // suiteHarness has all that the testbed can do for any backend. The caller adds

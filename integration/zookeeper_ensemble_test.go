@@ -14,7 +14,7 @@ import (
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/zookeeper"
 	"github.com/dlock/dlock/conformance"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // TestZooKeeperEnsemble runs on three members, with a password and TLS.

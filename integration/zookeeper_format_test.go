@@ -15,7 +15,7 @@ import (
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/zookeeper"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // Two releases must exclude each other, so nothing here may change.

@@ -18,8 +18,8 @@ import (
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/zookeeper"
+	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
-	"github.com/dlock/dlock/internal/testbed"
 )
 
 func zkBackend(t *testing.T, opts zookeeper.Options) backend.Backend {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/dlock/dlock"
 	_ "github.com/dlock/dlock/backend/redlock"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 func TestRedsyncAndDlockExcludeEachOther(t *testing.T) {

@@ -1,6 +1,6 @@
 // Command dlock-lab injects faults into real lock servers, and rewrites the
 // tables and pictures of docs/choosing.md from what it saw. Run it in the
-// repository's root. It replaces the cells that it measures, and keeps the rest.
+// integration module. It replaces the cells that it measures, and keeps the rest.
 package main
 
 import (
@@ -13,8 +13,8 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/dlock/dlock/internal/lab"
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/lab"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 func main() {
@@ -42,9 +42,12 @@ func run(plan lab.Plan, renderOnly bool) error {
 	if err := plan.Validate(); err != nil {
 		return err
 	}
+	if err := os.Chdir(".."); err != nil { // the docs' paths start at the repository's root
+		return err
+	}
 	results, err := lab.Load(lab.ResultsFile)
 	if err != nil {
-		return fmt.Errorf("%w (run this in the repository's root)", err)
+		return fmt.Errorf("%w (run this in the folder integration)", err)
 	}
 	if !renderOnly {
 		err = measure(plan, results)

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // patience is how long the lab waits for anything that should come.

@@ -1,4 +1,4 @@
-module github.com/dlock/dlock/internal/testbed/image/etcd
+module github.com/dlock/dlock/integration/testbed/image/etcd
 
 go 1.26.0
 

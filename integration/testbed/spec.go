@@ -42,7 +42,7 @@ const (
 const lifetime = 2 * time.Hour
 
 // ErrNotPrepared means that this machine lacks the image or the servers.
-var ErrNotPrepared = errors.New("the testbed is not prepared (run `make test`, or `go run ./internal/testbed/cmd/prepare`)")
+var ErrNotPrepared = errors.New("the testbed is not prepared (run `make test`, or `go -C integration run ./cmd/prepare`)")
 
 // Spec describes a set-up. Only Kind is required.
 type Spec struct {

@@ -1,4 +1,6 @@
-package dlockotel_test
+// Package otel_test tests dlockotel on the OpenTelemetry SDK, which users of dlock
+// should not have to download.
+package otel_test
 
 import (
 	"context"

@@ -7,7 +7,7 @@ package lab
 import (
 	"time"
 
-	"github.com/dlock/dlock/internal/testbed"
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // lease is long enough for a restart to fit between two renewals, and for a

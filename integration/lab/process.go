@@ -10,8 +10,8 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
-	"github.com/dlock/dlock/internal/testbed"
 )
 
 // A process is the lab's side of a worker: the child, and its link to each server.

@@ -31,7 +31,7 @@ func TestDocsMatchResults(t *testing.T) {
 	}
 	for path, want := range files {
 		if got, err := os.ReadFile(filepath.Join(root, path)); err != nil || string(got) != want {
-			t.Errorf("%s does not match %s: run `go run ./cmd/dlock-lab -render`", path, ResultsFile)
+			t.Errorf("%s does not match %s: run `go -C integration run ./cmd/dlock-lab -render`", path, ResultsFile)
 		}
 	}
 }
