@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
 )
 
 // obtain returns a ticket that holds name. The talk with the server runs on a
@@ -73,10 +74,10 @@ func (w *waiter) run(ctx context.Context) error {
 		case err == ErrBusy: //nolint:errorlint // only step's own verdict counts, not a backend's error
 			return err
 		case backend.IsPermanent(err):
-			return explain(ctx, err)
+			return outage.Explain(ctx, err)
 		default:
 			w.failure.note(err)
-			sleep(ctx, retry.NextBackOff())
+			outage.Sleep(ctx, retry.NextBackOff())
 		}
 	}
 	return ErrClosed // or the caller has left, and reads no result
@@ -168,10 +169,10 @@ func (f *lastFailure) note(err error) { f.Store(&err) }
 
 func (f *lastFailure) explain(ctx context.Context) error {
 	if failure := f.Load(); failure != nil {
-		return explain(ctx, *failure)
+		return outage.Explain(ctx, *failure)
 	}
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return unavailable(errNoAnswer)
+	return outage.Explain(ctx, errNoAnswer)
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
 )
 
 // sweepBatch bounds the goroutines that an outage can tie up in clean-up.
@@ -66,7 +67,7 @@ func (c *Client) sweep() {
 	retry := c.backoff()
 	for failed := true; ; {
 		if failed {
-			sleep(c.connected, retry.NextBackOff())
+			outage.Sleep(c.connected, retry.NextBackOff())
 		}
 		c.mu.Lock()
 		if len(c.orphans) == 0 || c.connected.Err() != nil {

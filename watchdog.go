@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
 )
 
 // watchdog renews all the client's tickets every third of the TTL. It only ever
@@ -14,7 +15,7 @@ func (c *Client) watchdog() {
 	period, born := c.ttl/3, time.Now()
 	retry := c.backoff()
 	for pause := period; ; {
-		if sleep(c.accepting, pause); c.accepting.Err() != nil {
+		if outage.Sleep(c.accepting, pause); c.accepting.Err() != nil {
 			return
 		}
 		start := time.Now()
@@ -36,7 +37,7 @@ func (c *Client) watchdog() {
 			continue
 		}
 		pause = min(pause, retry.NextBackOff()-time.Since(start))
-		c.events.emit(c.accepting, Event{Kind: EventRenewalFailed, Start: start, Err: explain(context.Background(), err)})
+		c.events.emit(c.accepting, Event{Kind: EventRenewalFailed, Start: start, Err: outage.Explain(context.Background(), err)})
 	}
 }
 
