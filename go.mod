@@ -3,7 +3,6 @@ module github.com/dlock/dlock
 go 1.26.0
 
 require (
-	github.com/anishathalye/porcupine v1.3.1
 	github.com/cenkalti/backoff/v5 v5.0.3
 	github.com/coreos/go-semver v0.3.1
 	github.com/go-zookeeper/zk v1.0.4

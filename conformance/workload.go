@@ -13,9 +13,9 @@ func workloadCases() []testCase {
 
 // Set DLOCK_SEED to repeat the choices of a run that failed.
 func randomFaults(e *env) {
-	config := workload.Config{Pause: 100 * time.Millisecond, MinGrants: 40}
-	for range 3 {
-		config.Clients = append(config.Clients, e.client().underFaults())
+	config := workload.Config{Actions: workload.Locking, Pause: 100 * time.Millisecond, MinGrants: 40}
+	for _, name := range []string{"A", "B", "C"} {
+		config.Clients = append(config.Clients, e.client().underFaults(name))
 	}
 	config.TTL, config.Patience = e.ttl(), e.recovery()
 	w, err := workload.New(config)
@@ -24,8 +24,9 @@ func randomFaults(e *env) {
 }
 
 // underFaults adds faults of single calls to those of the network.
-func (p *peer) underFaults() workload.Client {
-	c := workload.Behind(p.proxy, p.Client, p.e.ttl())
+func (p *peer) underFaults(name string) workload.Target {
+	c := workload.Behind(p.proxy, &workload.Client{Name: name}, p.e.ttl())
+	c.Use(p.Client)
 	c.Heal = p.heal
 	if len(p.e.h.Addrs) == 0 {
 		c.Outages = []workload.Fault{{Name: "silence", Start: p.silence}, {Name: "refusal", Start: p.refuse}}

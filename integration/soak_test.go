@@ -81,11 +81,11 @@ func soak(t *testing.T, s *testbed.Setup, length time.Duration) {
 		h = redisHarness(t, s)
 	}
 	prefix := h.Prefix + "soak-"
-	config := workload.Config{TTL: soakTTL, Pause: 200 * time.Millisecond, MinGrants: 100, Patience: time.Minute}
+	config := workload.Config{Actions: workload.Everything, TTL: soakTTL, Pause: 200 * time.Millisecond, MinGrants: 100, Patience: time.Minute}
 	proxies := []*faultnet.Proxy{faultnet.New(s.Dial), faultnet.New(s.Dial), faultnet.New(s.Dial)}
-	for _, proxy := range proxies {
+	for i, proxy := range proxies {
 		t.Cleanup(proxy.Close)
-		c := soakOpen(t, s.URL("ttl="+soakTTL.String(), "prefix="+prefix), proxy)
+		c := soakOpen(t, string(rune('A'+i)), s.URL("ttl="+soakTTL.String(), "prefix="+prefix), proxy)
 		config.Clients = append(config.Clients, workload.Behind(proxy, c, soakTTL))
 	}
 	w, err := workload.New(config)
@@ -100,7 +100,7 @@ func soak(t *testing.T, s *testbed.Setup, length time.Duration) {
 			return err == nil && want(n)
 		})
 	}
-	lease := hold(t, config.Clients[0].Mutex("probe"))
+	lease := hold(t, config.Clients[0].Current().Mutex("probe"))
 	awaitKeys("the count of keys shows a held lock", func(n int) bool { return n > 0 })
 	_ = lease.Unlock()
 
@@ -114,7 +114,7 @@ func soak(t *testing.T, s *testbed.Setup, length time.Duration) {
 		// A pool's size depends on the last fault. A reset and one turn make samples alike.
 		for i, proxy := range proxies {
 			proxy.Reset()
-			soakTurn(t, config.Clients[i].Mutex("probe"))
+			soakTurn(t, config.Clients[i].Current().Mutex("probe"))
 		}
 		time.Sleep(soakTTL / 3) // one beat of the watchdog
 		awaitKeys("no key is left on the servers", func(n int) bool { return n == 0 })
@@ -138,14 +138,19 @@ func soak(t *testing.T, s *testbed.Setup, length time.Duration) {
 }
 
 // soakOpen outwaits servers that are slow because all the others are starting too.
-func soakOpen(t *testing.T, url string, proxy *faultnet.Proxy) (c *dlock.Client) {
+func soakOpen(t *testing.T, name, url string, proxy *faultnet.Proxy) *workload.Client {
+	c := &workload.Client{Name: name, Open: func(ctx context.Context) (*dlock.Client, error) {
+		return dlock.Open(ctx, url, dlock.WithDialer(proxy.Dial), dlock.Require(dlock.SurvivesRestart))
+	}}
+	var first *dlock.Client
 	var err error
 	await(t, "the servers accept a client", func() bool {
-		c, err = dlock.Open(t.Context(), url, dlock.WithDialer(proxy.Dial), dlock.Require(dlock.SurvivesRestart))
+		first, err = c.Open(t.Context())
 		return !errors.Is(err, dlock.ErrUnavailable)
 	})
 	must(t, err)
-	t.Cleanup(func() { _ = c.Close() })
+	c.Use(first)
+	t.Cleanup(func() { _ = c.Current().Close() })
 	return c
 }
 

@@ -5,13 +5,13 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/internal/faultnet"
+	"github.com/dlock/dlock/internal/outage"
 )
 
-// Client is one client, and what can go wrong for it.
-type Client struct {
-	*dlock.Client
+// Target is one client, and what can go wrong for it.
+type Target struct {
+	*Client
 	// Outages cut the client off, and Glitches only disturb it. There must be
 	// at least one outage.
 	Outages, Glitches []Fault
@@ -28,8 +28,8 @@ type Fault struct {
 }
 
 // Behind describes a client that makes all its connections through p.
-func Behind(p *faultnet.Proxy, c *dlock.Client, ttl time.Duration) Client {
-	return Client{
+func Behind(p *faultnet.Proxy, c *Client, ttl time.Duration) Target {
+	return Target{
 		Client: c,
 		Heal:   p.Heal,
 		Outages: []Fault{
@@ -63,10 +63,10 @@ const (
 func (r *round) disturb(ctx context.Context, rng *rand.Rand, least time.Duration) {
 	began := time.Now()
 	for n := 0; ctx.Err() == nil; n++ {
-		if n > firstLapse && time.Since(began) >= least && r.grants() >= r.MinGrants {
+		if n > firstLapse && time.Since(began) >= least && r.history.Totals().Grants >= r.MinGrants {
 			return
 		}
-		sleep(ctx, upTo(rng, r.TTL/8))
+		outage.Sleep(ctx, upTo(rng, r.TTL/8))
 		i := rng.IntN(len(r.Clients))
 		c := r.Clients[i]
 		faults, length, healed := c.Outages, upTo(rng, r.TTL/6), make(chan struct{})
@@ -81,25 +81,15 @@ func (r *round) disturb(ctx context.Context, rng *rand.Rand, least time.Duration
 			faults = c.Glitches
 		}
 
-		f, start := faults[rng.IntN(len(faults))], r.now()
+		f := faults[rng.IntN(len(faults))]
+		r.history.Note("fault: %s, for %s, lasting %s", f.Name, c.Name, Seconds(length))
 		f.Start()
-		sleep(ctx, length)
+		outage.Sleep(ctx, length)
 		if f.Stop != nil {
 			f.Stop()
 		}
 		c.Heal()
 		close(healed)
-		r.history.Faults = append(r.history.Faults, strike{f.Name, i, start, r.now()})
-	}
-}
-
-func upTo(rng *rand.Rand, d time.Duration) time.Duration {
-	return time.Duration(1 + rng.Int64N(int64(d)))
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
+		r.Faults++
 	}
 }

@@ -1,174 +1,153 @@
 package workload
 
 import (
-	"encoding/json"
-	"errors"
+	"cmp"
 	"fmt"
-	"maps"
-	"os"
-	"path/filepath"
+	"math"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
-	"github.com/anishathalye/porcupine"
+	"github.com/dlock/dlock"
 )
 
-// The ways in which a history can break the contract.
-var (
-	ErrExclusion = errors.New("holds that conflict overlap")
-	ErrTokens    = errors.New("tokens are out of order")
-)
+// Never is the time of something that has not happened.
+const Never = time.Duration(math.MaxInt64 / 2)
 
-const checkTime = time.Minute
+// A Call is one attempt to take a lock, and the hold that came of it. Its times
+// count from the start of its [History].
+type Call struct {
+	Worker string
+	Client *dlock.Client
+	Grace  time.Duration // of the client
+	Verb   string        // how it reads in a timeline
+	Names  []string      // sorted
+	Mode   dlock.Mode
+	Cohort bool
 
-// A history is one round. Its times count from the start of the workload, on
-// one monotonic clock.
-type history struct {
-	Seed   uint64
-	Holds  []hold
-	Faults []strike
+	// GivesUp is when the caller means to stop waiting.
+	Asked, GivesUp, Returned time.Duration
+	Err                      error
+	// Tokens has one for each name, or none if the lock was not granted.
+	Tokens []int64
+
+	// Downgraded and Unlocked are when those methods were called.
+	Downgraded, Unlocked time.Duration
+	// ValidUntil is what the lease said just before Unlock.
+	ValidUntil time.Duration
+	// Told is when the lease's context ended with Loss.
+	Told time.Duration
+	Loss error
+	// Limited says that the hold has a MaxHold.
+	Limited bool
 }
 
-type hold struct {
-	Worker int
-	Name   string
-	Write  bool
-	Token  int64
-	// Asked and Granted are the call and the return of Lock.
-	Asked, Granted time.Duration
-	// Ended is the call of Unlock, or ValidUntil if that came first.
-	Ended time.Duration
-	Lost  bool
-}
+// Granted reports whether the call has returned a lease.
+func (c *Call) Granted() bool { return c.Tokens != nil }
 
-type strike struct {
-	Fault      string
-	Client     int
-	Start, End time.Duration
-}
-
-// A step is a hold's entry or its exit.
-type step struct {
-	hold
-	enters bool
-}
-
-// operations lets a hold begin anywhere in its call to Lock, and pins its end.
-// A worker that is paused can see Lock return after the lease has run out.
-func (h hold) operations() []porcupine.Operation {
-	granted := min(h.Granted, h.Ended)
-	return []porcupine.Operation{
-		{ClientId: h.Worker, Input: step{h, true}, Call: int64(min(h.Asked, granted)), Return: int64(granted)},
-		{ClientId: h.Worker, Input: step{h, false}, Call: int64(h.Ended), Return: int64(h.Ended)},
+// ModeAt returns the mode of the call or its hold at a given time.
+func (c *Call) ModeAt(t time.Duration) dlock.Mode {
+	if t >= c.Downgraded {
+		return dlock.Read
 	}
+	return c.Mode
 }
 
-// A fence is what a resource remembers of one name.
-type fence struct{ highest, written int64 }
+// Stopped returns when a holder that obeys its context has surely stopped work.
+func (c *Call) Stopped() time.Duration { return min(c.Unlocked, c.Told+c.Grace) }
 
-func (f fence) admits(h hold) bool {
-	return h.Write && h.Token > f.highest || !h.Write && h.Token >= f.written
+func (c *Call) String() string { return fmt.Sprintf("%s's %s", c.Worker, c.what()) }
+
+func (c *Call) what() string { return c.Verb + " " + strings.Join(c.Names, "+") }
+
+// Conflict reports whether holds of two modes exclude each other, however few.
+func Conflict(a, b dlock.Mode) bool { return a != b || a == dlock.Write }
+
+// A Break is a call of Client.Break.
+type Break struct {
+	Name            string
+	Asked, Returned time.Duration
+	Err             error
 }
 
-func (f fence) after(h hold) fence {
-	f.highest = max(f.highest, h.Token)
-	if h.Write {
-		f.written = max(f.written, h.Token)
-	}
-	return f
+// A History records what the workers do, on one monotonic clock. It is safe for
+// concurrent use.
+type History struct {
+	epoch time.Time
+
+	mu     sync.Mutex // guards what follows, and the fields of each call
+	calls  []*Call
+	breaks []Break
+	notes  []line
 }
 
-// A room is the state of one name.
-type room struct {
-	readers, writers int
-	fence
+// A line of a timeline is about its names, or about all if it has none.
+type line struct {
+	at    time.Duration
+	names []string
+	text  string
 }
 
-func (r room) take(s step, fenced bool) (ok bool, next room) {
-	inside := &r.readers
-	if s.Write {
-		inside = &r.writers
-	}
-	if !s.enters {
-		*inside--
-		return *inside >= 0, r
-	}
-	ok = r.writers == 0 && (!s.Write || r.readers == 0) && (!fenced || r.admits(s.hold))
-	*inside++
-	r.fence = r.after(s.hold)
-	return ok, r
+// NewHistory returns an empty history that starts now.
+func NewHistory() *History { return &History{epoch: time.Now()} }
+
+// Now returns the time on the history's clock.
+func (h *History) Now() time.Duration { return time.Since(h.epoch) }
+
+// View shows fn the calls, in the order in which they were made, and the breaks.
+// Nothing is recorded until fn returns.
+func (h *History) View(fn func([]*Call, []Break)) { h.update(func() { fn(h.calls, h.breaks) }) }
+
+func (h *History) update(fn func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	fn()
 }
 
-func model(start fence, fenced bool) porcupine.Model {
-	return porcupine.Model{
-		Init: func() any { return room{fence: start} },
-		Step: func(state, input, _ any) (bool, any) { return state.(room).take(input.(step), fenced) },
-		DescribeOperation: func(input, _ any) string {
-			s := input.(step)
-			verb := map[bool]string{true: "Lock", false: "Unlock"}[s.enters]
-			if !s.Write {
-				verb = "R" + verb
-			}
-			return fmt.Sprintf("%s %d", verb, s.Token)
-		},
-		DescribeState: func(state any) string { return fmt.Sprintf("%+v", state) },
-	}
+// Note adds a line, such as a fault, to the timeline of every name.
+func (h *History) Note(format string, args ...any) { h.NoteOn(nil, format, args...) }
+
+// NoteOn adds a line to the timeline of the given names.
+func (h *History) NoteOn(names []string, format string, args ...any) {
+	h.update(func() { h.notes = append(h.notes, line{h.Now(), names, fmt.Sprintf(format, args...)}) })
 }
 
-// A checker judges rounds one after another. It keeps only each name's fence,
-// so a long run needs no more memory than one round.
-type checker map[string]fence
-
-func (c checker) check(h history) error {
-	byName := map[string][]porcupine.Operation{}
-	for _, held := range h.Holds {
-		byName[held.Name] = append(byName[held.Name], held.operations()...)
-	}
-	for _, name := range slices.Sorted(maps.Keys(byName)) {
-		ops := byName[name]
-		switch porcupine.CheckOperationsTimeout(model(c[name], true), ops, checkTime) {
-		case porcupine.Ok:
-			continue
-		case porcupine.Unknown:
-			return fmt.Errorf("name %q: no verdict in %v", name, checkTime)
+// Timeline returns what happened up to a time, in order: to one name, or to all
+// if name is empty.
+func (h *History) Timeline(name string, until time.Duration) []string {
+	var lines []line
+	h.update(func() {
+		lines = slices.Clone(h.notes)
+		for _, c := range h.calls {
+			lines = append(lines, c.lines()...)
 		}
-		if unfenced := model(c[name], false); porcupine.CheckOperationsTimeout(unfenced, ops, checkTime) == porcupine.Illegal {
-			return &violation{ErrExclusion, name, unfenced, ops}
-		}
-		return &violation{ErrTokens, name, model(c[name], true), ops}
+	})
+	lines = slices.DeleteFunc(lines, func(l line) bool {
+		return l.at > until || l.at == Never || name != "" && l.names != nil && !slices.Contains(l.names, name)
+	})
+	slices.SortStableFunc(lines, func(a, b line) int { return cmp.Compare(a.at, b.at) })
+	texts := make([]string, len(lines))
+	for i, l := range lines {
+		texts[i] = fmt.Sprintf("%9s  %s", Seconds(l.at), l.text)
 	}
-	for _, held := range h.Holds {
-		c[held.Name] = c[held.Name].after(held)
-	}
-	return nil
+	return texts
 }
 
-type violation struct {
-	rule  error
-	name  string
-	model porcupine.Model
-	ops   []porcupine.Operation
+func (c *Call) lines() []line {
+	outcome := fmt.Sprintf("is granted %s, token %s", c.what(), strings.Trim(fmt.Sprint(c.Tokens), "[]"))
+	if !c.Granted() {
+		outcome = fmt.Sprintf("gives up %s: %.90v", c.what(), c.Err)
+	}
+	says := func(at time.Duration, text string) line { return line{at, c.Names, c.Worker + " " + text} }
+	return []line{
+		says(c.Asked, "asks: "+c.what()),
+		says(c.Returned, outcome),
+		says(c.Downgraded, "downgrades"),
+		says(c.Told, fmt.Sprintf("is told: %v", c.Loss)),
+		says(c.Unlocked, "unlocks"),
+	}
 }
 
-func (v *violation) Error() string { return fmt.Sprintf("name %q: %v", v.name, v.rule) }
-func (v *violation) Unwrap() error { return v.rule }
-
-// save writes the history to a new folder, with a timeline if it failed by a violation.
-func (h history) save(failure error) (dir string, err error) {
-	if dir, err = os.MkdirTemp("", "dlock-history-"); err != nil {
-		return "", err
-	}
-	data, _ := json.MarshalIndent(h, "", "\t") // strings and numbers always encode
-	err = os.WriteFile(filepath.Join(dir, "history.json"), data, 0o600)
-	v, ok := errors.AsType[*violation](failure)
-	if !ok {
-		return dir, err
-	}
-	_, info := porcupine.CheckOperationsVerbose(v.model, v.ops, checkTime)
-	for _, s := range h.Faults {
-		info.AddAnnotations([]porcupine.Annotation{{
-			Tag: "faults", Start: int64(s.Start), End: int64(s.End), Description: fmt.Sprintf("%s, client %d", s.Fault, s.Client),
-		}})
-	}
-	return dir, errors.Join(err, porcupine.VisualizePath(v.model, info, filepath.Join(dir, "timeline.html")))
-}
+// Seconds writes a time as timelines do.
+func Seconds(d time.Duration) string { return fmt.Sprintf("%.3fs", d.Seconds()) }

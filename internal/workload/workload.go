@@ -1,9 +1,13 @@
-// Package workload runs random readers and writers under random faults, and
-// checks the history for exclusion and token order. The conformance suite runs
-// one round of it, and the soak runs many.
+// Package workload drives the whole API with random choices, records what
+// happens, and checks the record against the contract.
+//
+// The conformance suite runs one [Workload.Round] under random faults, and the
+// soak runs many. The simulation has faults and further checks of its own, and
+// runs the same [Worker] under them.
 package workload
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,28 +15,24 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-
-	"github.com/dlock/dlock"
 )
 
 // SeedVar names the environment variable that sets the seed. A seed fixes each
 // worker's choices and the faults, but not how they interleave.
 const SeedVar = "DLOCK_SEED"
 
-// ErrStalled means that a round made too little progress.
-var ErrStalled = errors.New("too little progress")
+var errStalled = errors.New("too little progress")
 
 const workersPerClient = 2
 
-var contended = []string{"left", "right"}
-
 // Config describes a workload.
 type Config struct {
-	Clients []Client
+	Clients []Target
+	// Actions are what the workers choose from.
+	Actions []Action
 	// TTL is the lease in force.
 	TTL time.Duration
 	// Pause is the longest rest that a worker takes between two turns.
@@ -58,9 +58,8 @@ type Workload struct {
 	Totals
 	Seed uint64
 
-	seeds   *rand.Rand
-	epoch   time.Time
-	checker checker
+	seeds  *rand.Rand
+	fences Fences
 }
 
 // New returns a workload with a random seed, or the one in [SeedVar].
@@ -72,176 +71,99 @@ func New(config Config) (*Workload, error) {
 			return nil, fmt.Errorf("%s must be a whole number, zero or more: %w", SeedVar, err)
 		}
 	}
-	return &Workload{Config: config, Seed: seed, seeds: rand.New(rand.NewPCG(seed, 0)), epoch: time.Now(), checker: checker{}}, nil
+	return &Workload{Config: config, Seed: seed, seeds: rand.New(rand.NewPCG(seed, 0)), fences: Fences{}}, nil
 }
 
 // Round works under faults for at least d, and checks what happened. It leaves
-// the clients healed and idle. An error gives the seed and where the history
-// was saved.
+// the clients healed and idle. An error wraps a [Violation], and gives the seed,
+// a short timeline and the file that has the whole.
 func (w *Workload) Round(ctx context.Context, d time.Duration) error {
-	r := &round{Workload: w, history: history{Seed: w.Seed}}
-	for range w.Clients {
-		r.victims = append(r.victims, make(chan (<-chan struct{})))
-	}
-	err := r.run(ctx, d)
+	r := &round{Workload: w, history: NewHistory()}
+	stuck, _ := errors.AsType[*Violation](r.run(ctx, d))
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	w.Faults += len(r.history.Faults)
-	if err = errors.Join(w.checker.check(r.history), err); err == nil {
+	sum := r.history.Totals()
+	w.Grants, w.Lost, w.GaveUp = w.Grants+sum.Grants, w.Lost+sum.Lost, w.GaveUp+sum.GaveUp
+
+	var v *Violation
+	r.history.View(func(calls []*Call, _ []Break) { v = cmp.Or(CheckExclusion(calls), w.fences.Check(calls), stuck) })
+	if v == nil {
 		return nil
 	}
-	dir, saveErr := r.history.save(err)
-	return errors.Join(err, fmt.Errorf("the seed is %s=%d, and the history is in %s", SeedVar, w.Seed, dir), saveErr)
+	file, err := r.history.save()
+	return errors.Join(fmt.Errorf("%w\n%s\nthe seed is %s=%d, and the history is in %s", v, r.history.LeadUp(v), SeedVar, w.Seed, file), err)
 }
-
-func (w *Workload) now() time.Duration { return time.Since(w.epoch) }
 
 func (w *Workload) stream() *rand.Rand { return rand.New(rand.NewPCG(w.seeds.Uint64(), 0)) }
 
 type round struct {
 	*Workload
-	// victims has a channel for each client. A holder that receives from it is
-	// about to be cut off, and holds on until what it received is closed.
-	victims []chan (<-chan struct{})
-
-	mu      sync.Mutex // for history.Holds and Totals
-	history history
+	history *History
+	victims []chan (<-chan struct{}) // for each client, see Worker
 }
 
 func (r *round) run(ctx context.Context, d time.Duration) error {
-	var workers []worker
-	for id := range workersPerClient * len(r.Clients) {
-		workers = append(workers, worker{r, id, id / workersPerClient, r.stream()})
+	mix := Mix{
+		Actions: r.Actions, Names: Contended, Stay: 20 * time.Millisecond, Pause: r.Pause,
+		Impatient: 0.4, Brief: 30 * time.Millisecond, Wait: 2 * r.TTL,
+	}
+	var workers []*Worker
+	for i, c := range r.Clients {
+		r.victims = append(r.victims, make(chan (<-chan struct{})))
+		for n := range workersPerClient {
+			workers = append(workers, &Worker{fmt.Sprint(c.Name, n+1), c.Client, r.history, mix, r.stream(), r.victims[i]})
+		}
 	}
 
-	storm, calm := context.WithTimeoutCause(ctx, d+r.Patience, ErrStalled)
+	storm, calm := context.WithTimeoutCause(ctx, d+r.Patience, errStalled)
 	defer calm()
 	group, storm := errgroup.WithContext(storm)
 	for _, w := range workers {
-		group.Go(func() error { return w.work(storm) })
+		group.Go(func() error { return w.Work(storm, storm) })
 	}
 	r.disturb(storm, r.stream(), d)
 	calm()
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	if errors.Is(context.Cause(storm), ErrStalled) {
-		return fmt.Errorf("%w: %d grants and %d faults in %v, want %d grants and some for every client",
-			ErrStalled, r.grants(), len(r.history.Faults), d+r.Patience, r.MinGrants)
+	if errors.Is(context.Cause(storm), errStalled) {
+		return &Violation{Kind: Stalled, At: r.history.Now(), Detail: fmt.Sprintf("%v: %d grants in %v, want %d, and some for every client",
+			errStalled, r.history.Totals().Grants, d+r.Patience, r.MinGrants)}
 	}
 
 	ctx, cancel := context.WithTimeout(ctx, r.Patience)
 	defer cancel()
 	group, ctx = errgroup.WithContext(ctx)
 	for _, w := range workers {
-		group.Go(func() error { return w.finish(ctx) })
+		group.Go(func() error { return w.Finish(ctx) })
 	}
 	return group.Wait()
 }
 
-func (r *round) grants() int {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return len(r.history.Holds)
-}
-
-type worker struct {
-	*round
-	id, client int
-	rng        *rand.Rand
-}
-
-// A turn is one acquisition, with all its choices made beforehand so that they
-// do not depend on what happens.
-type turn struct {
-	name       string
-	write, try bool
-	wait, stay time.Duration
-}
-
-func (w worker) work(ctx context.Context) error {
-	for ctx.Err() == nil {
-		t := turn{
-			name: contended[w.rng.IntN(len(contended))], write: w.rng.IntN(2) == 0, try: w.rng.IntN(5) == 0,
-			wait: 2 * w.TTL, stay: upTo(w.rng, 20*time.Millisecond),
+// Totals adds up the calls. It counts no faults.
+func (h *History) Totals() (sum Totals) {
+	h.View(func(calls []*Call, _ []Break) {
+		for _, c := range calls {
+			if c.Granted() {
+				sum.Grants++
+			} else if c.Err != nil {
+				sum.GaveUp++
+			}
+			if c.Loss != nil {
+				sum.Lost++
+			}
 		}
-		if w.rng.IntN(5) == 0 { // so short that giving up races with the grant
-			t.wait = upTo(w.rng, 30*time.Millisecond)
-		}
-		err := w.take(ctx, t)
-		if w.rng.IntN(8) == 0 && expected(err) {
-			err = w.passBy(ctx, strconv.FormatUint(w.rng.Uint64(), 36))
-		}
-		if !expected(err) {
-			return fmt.Errorf("worker %d: %w", w.id, err)
-		}
-		sleep(ctx, upTo(w.rng, w.Pause))
-	}
-	return nil
+	})
+	return sum
 }
 
-// expected reports whether rivals, faults or the worker's impatience explain err.
-func expected(err error) bool {
-	return err == nil || errors.Is(err, dlock.ErrBusy) || errors.Is(err, dlock.ErrUnavailable) ||
-		errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
-}
-
-// passBy uses a name once and never again, so that a leak by name shows in a soak.
-func (w worker) passBy(ctx context.Context, name string) error {
-	lease, err := w.Clients[w.client].Mutex(name).TryLock(ctx)
-	if err == nil {
-		_ = lease.Unlock()
-	}
-	return err
-}
-
-// finish shows that the faults have left neither the client nor a name stuck.
-func (w worker) finish(ctx context.Context) error {
-	for _, name := range contended {
-		if err := w.take(ctx, turn{name: name, write: true, wait: w.Patience, stay: time.Millisecond}); err != nil {
-			return fmt.Errorf("%w: worker %d did not get %q after the faults had ended: %w", ErrStalled, w.id, name, err)
-		}
-	}
-	return nil
-}
-
-func (w worker) take(ctx context.Context, t turn) error {
-	m := w.Clients[w.client].RWMutex(t.name)
-	locker := m.RLocker()
-	if t.write {
-		locker = m
-	}
-	lock := locker.Lock
-	if t.try {
-		lock = locker.TryLock
-	}
-	ctx, cancel := context.WithTimeout(ctx, t.wait)
-	defer cancel()
-
-	h := hold{Worker: w.id, Name: t.name, Write: t.write, Asked: w.now()}
-	lease, err := lock(ctx)
+// save writes the whole timeline to a new file.
+func (h *History) save() (name string, err error) {
+	file, err := os.CreateTemp("", "dlock-history-*.txt")
 	if err != nil {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		w.GaveUp++
-		return err
+		return "", err
 	}
-	h.Granted, h.Token = w.now(), lease.Token()
-	select {
-	case <-time.After(t.stay):
-	case healed := <-w.victims[w.client]:
-		<-healed
-	}
-	h.Ended = min(w.now(), lease.ValidUntil().Sub(w.epoch))
-	h.Lost = lease.Unlock() != nil
-
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.history.Holds = append(w.history.Holds, h)
-	w.Grants++
-	if h.Lost {
-		w.Lost++
-	}
-	return nil
+	_, err = fmt.Fprintln(file, strings.Join(h.Timeline("", Never), "\n"))
+	return file.Name(), errors.Join(err, file.Close())
 }
