@@ -2,13 +2,11 @@ package conformance
 
 import (
 	"context"
-	"encoding/binary"
 	"maps"
-	"net"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -51,37 +49,116 @@ var trials = []trial{
 	{tokenRepeats, "Workload/RandomFaults", "tokens are out of order"},
 }
 
-// These flaws lie between a request and its reply, where only the proxy reaches.
-var wireTrials = []trial{
-	{expiresSeparately, "Rule02_HeldOrNot/CutOffWhileAcquiring/Writer", "for a grant"},
-	{countsFromReply, "Rule05_ToldFirst/ValidityCountsFromSend", "must count from when the request was sent"},
+// These flaws lie between a request and its reply, or in how a connection is
+// made, so the backend is on the network.
+var casTrials = map[casSetUp][]trial{
+	{}: {
+		{createsBlindly, "Races/Enqueue", "two writers ask for a free name, at request 2"},
+		{enqueueForces, "Races/Enqueue", "was granted while"},
+		{enqueueForces, "Races/Permits", "two ask for the last permit"},
+		{drawsTokenEarly, "Races/Enqueue", "after a hold with"},
+		{renewalForces, "Races/Renew", "is gone, though it was not removed"},
+		{renewalForces, "Races/LapseDuringRenew", "TryLock of a lock that is taken"},
+		{renewalGivesUp, "Races/Renew", "is gone, though it was not removed"},
+		{removalForces, "Races/Remove", "is gone, though it was not removed"},
+		{deletesBlindly, "Races/Remove", "the last reader leaves, while another comes"},
+		{deletesBlindly, "Races/OwnCalls", "while its retry gets through"},
+		{deletesBlindly, "Races/LapseDuringRemove", "TryLock of a lock that is taken"},
+		{removalGivesUp, "Races/Remove", "was removed, and is back"},
+		{retryRevives, "Races/OwnCalls", "was removed, and is back"},
+		{retryRevives, "Races/LapseDuringRenew", "lapsed during a call, and is back"},
+		{retryPrunesStale, "Races/RenewalsDuringEnqueue", "granted beside a holder that renewed"},
+		{downgradeForces, "Races/Downgrade", "a writer downgrades, while a reader queues"},
+		{evictsByPlace, "Races/Break", "Evict while the lock changes hands"},
+		{forcesInTheEnd, "Races/SteadyConflict", "while readers keep coming"},
+		{clearsBlindly, "Races/TwoClearTheDead", "was granted while"},
+		{watchesFromNow, "Races/Wait", "a wake-up was lost"},
+		{countsInTheQueue, "Rule07_Fencing/TokensRise", "a write hold has the token"},
+		{expiresByReadersTTL, "Rule04_Watchdog/ShortTTLSparesALongOne", "longer TTL"},
+		{expiresByWritersTTL, "Rule04_Watchdog/ShortTTLSparesALongOne", "longer TTL"},
+		{expiresByLongestTTL, "Rule04_Watchdog/LongTTLKeepsNoShortOne", "to lapse by its own TTL"},
+		{tryNeverClears, "Rule04_Watchdog/TryClearsTheDead", "the first TryLock"},
+		{dropsUnreadable, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
+		{dropsUnreadableLater, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
+		{readsAnyVersion, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
+		{expiresSeparately, "Rule02_HeldOrNot/CutOffWhileAcquiring/Writer", "for a grant"},
+		{countsFromReply, "Rule05_ToldFirst/ValidityCountsFromSend", "must count from when the request was sent"},
+		{ignoresTLS, "Settings/TLS", "tls=true is ignored"},
+		{ignoresLogin, "Settings/Credentials", "credentials are ignored"},
+		{ignoresTTL, "Settings/TTLAndGrace", "ttl is ignored"},
+		{ignoresGrace, "Settings/TTLAndGrace", "grace=500ms is ignored"},
+		{ignoresPrefix, "Rule11_Names/PrefixesKeepApart", "for a grant"},
+		{ignoresOffset, "Rule07_Fencing/TokenOffset", "a write hold has the token"},
+	},
+	{tls: true}: {
+		{trustsAnyServer, "Settings/TLS", "tls_ca is ignored"},
+		{ignoresServerName, "Settings/TLS", "tls_server_name is ignored"},
+	},
+	{addrs: 3}: {
+		{leaksGoroutines, "Rule12_NothingPilesUp/InTheClient", "goroutines remain"},
+		{leaksConnections, "Rule12_NothingPilesUp/InTheClient", "connections remain"},
+	},
+	{addrs: 5}: {{leaksGoroutines, "Rule12_NothingPilesUp/InTheClient", "goroutines remain"}},
 }
 
-func TestBrokenBackendsFail(t *testing.T) {
+func TestBrokenToysFail(t *testing.T) {
 	t.Setenv("TMPDIR", t.TempDir()) // for the histories of failed workloads
-	var running sync.WaitGroup
-	for _, tr := range wireTrials {
-		running.Go(func() { tr.run(t, func(t *testing.T, f flaw) verdict { return tr.against(t, wiredHarness(t, f)) }) })
-	}
 	for _, tr := range trials {
-		tr.run(t, func(t *testing.T, f flaw) (v verdict) {
-			synctest.Test(t, func(t *testing.T) { v = tr.against(t, toyHarness(newToyStore(f), nil)) })
-			return v
+		t.Run(string(tr.flaw), func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) { tr.passes(t, toyHarness(newToyStore(sound))) })
+			synctest.Test(t, func(t *testing.T) { tr.fails(t, toyHarness(newToyStore(tr.flaw))) })
 		})
+	}
+}
+
+// On the plain set-up, TestSoundCAS shows that the same cases pass without the flaw.
+func TestBrokenCASFails(t *testing.T) {
+	t.Parallel()
+	var running sync.WaitGroup
+	for setUp, trials := range casTrials {
+		for _, tr := range trials {
+			running.Go(func() { t.Run(string(tr.flaw), func(t *testing.T) { tr.fails(t, casHarness(t, tr.flaw, setUp)) }) })
+			time.Sleep(pace)
+		}
+		if setUp != (casSetUp{}) {
+			running.Go(func() { t.Run("Sound", func(t *testing.T) { trials[0].passes(t, casHarness(t, sound, setUp)) }) })
+		}
 	}
 	running.Wait()
 }
 
-// run checks that the case tells the broken toy from the sound one.
-func (tr trial) run(t *testing.T, judge func(*testing.T, flaw) verdict) {
-	t.Run(string(tr.flaw), func(t *testing.T) {
-		if v := judge(t, sound); v.failures != nil || v.skipped != "" {
-			t.Errorf("%s does not pass the sound backend: %+v", tr.name, v)
-		}
-		if v := judge(t, tr.flaw); !slices.ContainsFunc(v.failures, func(f string) bool { return strings.Contains(f, tr.evidence) }) {
-			t.Errorf("%s does not fail with %q: %+v", tr.name, tr.evidence, v)
-		}
-	})
+// It leaves out the cases that take all the CPU, since other tests run beside it.
+func TestSoundCAS(t *testing.T) {
+	t.Parallel()
+	h, err := casHarness(t, sound, casSetUp{}).resolve()
+	if err != nil {
+		t.Fatal(err)
+	}
+	schedule(t, h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == allCPU }))
+}
+
+func TestFailureShowsTheLastCalls(t *testing.T) {
+	v := trial{name: "Races/Enqueue"}.against(t, casHarness(t, createsBlindly, casSetUp{}))
+	want := regexp.MustCompile(`(?m)^ +[\d.]+s client 2 Enqueue\(write \w{6} of "race-\w+"\) = Held token \d+ until [\d.]+s, after [\d.]+[µm]?s
+.* client 2 has a request kept back
+.* client 3 Enqueue\(write .* = Held .*
+.* client 2 has its request delivered
+\z`)
+	if !want.MatchString(v.calls) {
+		t.Errorf("the trace does not end with the race:\n%s", v.calls)
+	}
+}
+
+func (tr trial) passes(t *testing.T, h Harness) {
+	if v := tr.against(t, h); v.failures != nil || v.skipped != "" {
+		t.Errorf("%s does not pass the sound backend: %+v", tr.name, v)
+	}
+}
+
+func (tr trial) fails(t *testing.T, h Harness) {
+	if v := tr.against(t, h); !slices.ContainsFunc(v.failures, func(f string) bool { return strings.Contains(f, tr.evidence) }) {
+		t.Errorf("%s does not fail with %q: %+v", tr.name, tr.evidence, v)
+	}
 }
 
 func (tr trial) against(t *testing.T, h Harness) verdict {
@@ -94,19 +171,9 @@ func (tr trial) against(t *testing.T, h Harness) verdict {
 	return all[i].check(t.Context(), h)
 }
 
-// toyHarness reaches s over w or, if that is nil, directly.
-func toyHarness(s *toyStore, w *wire) Harness {
+func toyHarness(s *toyStore) Harness {
 	return Harness{
-		Open: func(ctx context.Context, c Config) (backend.Backend, error) {
-			send := func(ctx context.Context, request func()) error {
-				if w != nil {
-					return w.send(ctx, c, func() { s.do(request) })
-				}
-				s.do(request)
-				return nil
-			}
-			return toy{s, c.Settings, send}, send(ctx, func() {})
-		},
+		Open: func(_ context.Context, c Config) (backend.Backend, error) { return toy{s, c.Settings}, nil },
 		Count: func(context.Context, string) (n int, _ error) {
 			s.do(func() { n = len(s.queues) })
 			return n, nil
@@ -122,53 +189,4 @@ func toyHarness(s *toyStore, w *wire) Harness {
 			return nil
 		},
 	}
-}
-
-// A wire makes each request cross a loopback connection. Both ends are in this
-// process, so only the request's number travels.
-type wire struct {
-	requests sync.Map
-	last     atomic.Uint64
-}
-
-func wiredHarness(t *testing.T, f flaw) Harness {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = listener.Close() })
-	w := new(wire)
-	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			go w.serve(conn)
-		}
-	}()
-	h := toyHarness(newToyStore(f), w)
-	h.Addrs, h.TTL = []string{listener.Addr().String()}, 1500*time.Millisecond
-	return h
-}
-
-func (w *wire) serve(conn net.Conn) {
-	defer conn.Close()
-	var n uint64
-	for binary.Read(conn, binary.BigEndian, &n) == nil {
-		request, _ := w.requests.LoadAndDelete(n)
-		request.(func())()
-		_ = binary.Write(conn, binary.BigEndian, n)
-	}
-}
-
-func (w *wire) send(ctx context.Context, c Config, request func()) error {
-	conn, err := c.Dial(ctx, "tcp", c.Addrs[0])
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	n := w.last.Add(1)
-	w.requests.Store(n, request)
-	if err := binary.Write(conn, binary.BigEndian, n); err != nil {
-		return err
-	}
-	return binary.Read(conn, binary.BigEndian, &n)
 }

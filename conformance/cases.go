@@ -14,11 +14,27 @@ type testCase struct {
 	// run out. Other cases get a longer one, so that a lapse cannot stand in for
 	// a release that never happened.
 	lapses bool
-	// alone is for a case that disturbs the servers, or takes all the CPU.
-	alone bool
+	// slow starts the case ahead of its like, so that its wait overlaps theirs.
+	slow bool
+	turn turn
 	// extraTime is added to the time limit.
 	extraTime time.Duration
 }
+
+// A turn says which cases may run at the same time.
+type turn int
+
+const (
+	// beside is for most cases, which run side by side.
+	beside turn = iota
+	// throughout is for a case that only waits, on a lease that no load can cost
+	// it. It starts first, and goes on beside those that take all the CPU.
+	throughout
+	// allCPU cases would starve short leases. They come next, one at a time.
+	allCPU
+	// alone cases disturb the servers. They come last, one at a time.
+	alone
+)
 
 // on repeats a case for each side.
 func (c testCase) on(sides ...side) []testCase {
@@ -48,10 +64,10 @@ func topic(name string, groups ...[]testCase) []testCase {
 
 func cases() []testCase {
 	return slices.Concat(
-		topic("Rule01_Exclusion", exclusionCases()),
+		topic("Rule01_Exclusion", exclusionCases(), foreignCases()),
 		topic("Rule02_HeldOrNot", acquireCases()),
 		topic("Rule03_Context", contextCases()),
-		topic("Rule04_Watchdog", watchdogCases()),
+		topic("Rule04_Watchdog", watchdogCases(), mixedTTLCases()),
 		topic("Rule05_ToldFirst", lossCases()),
 		topic("Rule06_OnlyYourOwn", unlockCases()),
 		topic("Rule07_Fencing", fencingCases()),
@@ -60,6 +76,8 @@ func cases() []testCase {
 		topic("Rule10_Errors", errorCases()),
 		topic("Rule11_Names", nameCases()),
 		topic("Rule12_NothingPilesUp", leakCases(), closeCases()),
+		topic("Races", raceCases(), lapseRaceCases()),
+		topic("Settings", settingCases()),
 		topic("Multi", multiCases()),
 		topic("Semaphore", semaphoreCases()),
 		topic("Downgrade", downgradeCases()),

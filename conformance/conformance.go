@@ -14,7 +14,8 @@
 // Subtests are named for the rule that they check, so -run
 // TestConformance/Rule05 picks one rule. A case is skipped, with the reason,
 // only for a guarantee that the backend does not declare, a feature that it does
-// not support, or something that the [Harness] leaves out.
+// not support, or something that the [Harness] leaves out. A case that fails
+// prints the last calls to the backend, with their results and times.
 package conformance
 
 import (
@@ -24,8 +25,6 @@ import (
 	"net"
 	"testing"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/dlock/dlock/backend"
 )
@@ -49,12 +48,12 @@ type Harness struct {
 	// Prefix starts the prefix of every case. The suite adds letters, digits
 	// and a hyphen.
 	Prefix string
-	// TTL is the lease of the cases that wait for one to lapse. The others ask
-	// for up to three times as much. The default is 2 s.
+	// TTL is the lease of the cases that wait for one to lapse. Most others ask
+	// for three times as much, and a few for 30 s. The default is 2 s.
 	TTL time.Duration
 	// RestartGuard is how long the servers may grant nothing after a restart or
 	// the first use of a prefix. A guard covers no lease longer than itself, so
-	// the suite then asks for none, unless TTL is longer.
+	// the cases that restart servers then ask for none, unless TTL is longer.
 	RestartGuard time.Duration
 	// Parallel is how many cases run at once, whatever -parallel says. A case
 	// has about three clients. The default is 24.
@@ -65,6 +64,10 @@ type Harness struct {
 	Count func(ctx context.Context, prefix string) (int, error)
 	// Delete removes all that is stored for one plain name, as an operator might.
 	Delete func(ctx context.Context, prefix, name string) error
+	// Plant gives one plain name, which is idle, an entry with data in the place
+	// of an encoded ticket, as another library or a later release might. The
+	// entry must last for a minute or more.
+	Plant func(ctx context.Context, prefix, name string, data []byte) error
 
 	// The hooks below disturb the servers. Their cases run last, one at a time.
 	// Each hook returns when the servers answer again.
@@ -100,32 +103,7 @@ func Run(t *testing.T, h Harness) {
 	if err != nil {
 		t.Fatalf("conformance: %v", err)
 	}
-	// Clients that all connect at once would starve the first renewals.
-	pace := time.NewTicker(50 * time.Millisecond)
-	defer pace.Stop()
-	subtest := func(c testCase) {
-		t.Run(c.name, func(t *testing.T) {
-			<-pace.C
-			c.check(t.Context(), h).report(t)
-		})
-	}
-	var group errgroup.Group
-	group.SetLimit(h.Parallel)
-	// A server that has just started can be too slow to keep a short lease alive,
-	// so the cases with long ones go first.
-	for _, lapses := range []bool{false, true} {
-		for _, c := range cases() {
-			if !c.alone && c.lapses == lapses {
-				group.Go(func() error { subtest(c); return nil })
-			}
-		}
-	}
-	_ = group.Wait()
-	for _, c := range cases() {
-		if c.alone {
-			subtest(c)
-		}
-	}
+	schedule(t, h, cases())
 }
 
 // resolve fills in the defaults.

@@ -24,12 +24,15 @@ const (
 	// settle is the time that a wrong grant gets to show itself.
 	settle = 200 * time.Millisecond
 	poll   = 10 * time.Millisecond
+	// longTTL is dlock's default. No lapse or renewal comes in a case's first seconds.
+	longTTL = 30 * time.Second
 )
 
 // A verdict is the outcome of one case. It is apart from testing.T so that the
 // suite's own tests can expect a failure.
 type verdict struct {
 	failures []string
+	calls    string // the last ones to the backend, as of the first failure
 	skipped  string // the reason
 }
 
@@ -38,6 +41,7 @@ func (v verdict) report(t *testing.T) {
 		_, _ = fmt.Fprintln(t.Output(), failure)
 		t.Fail()
 	}
+	_, _ = fmt.Fprint(t.Output(), v.calls)
 	if v.skipped != "" {
 		_, _ = fmt.Fprintln(t.Output(), v.skipped)
 		t.SkipNow()
@@ -53,7 +57,9 @@ type env struct {
 	settings backend.Settings // for the clients that are opened next
 	info     backend.Info     // from the first client
 	began    time.Time
+	underWay func() // called when the first client works
 	workers  sync.WaitGroup
+	trace    trace
 
 	mu       sync.Mutex
 	verdict  verdict
@@ -64,6 +70,10 @@ type env struct {
 
 // check runs the case against a resolved harness.
 func (c testCase) check(ctx context.Context, h Harness) verdict {
+	return c.checkAndSignal(ctx, h, func() {})
+}
+
+func (c testCase) checkAndSignal(ctx context.Context, h Harness, underWay func()) verdict {
 	ttl := h.TTL
 	if !c.lapses {
 		ttl *= 3
@@ -71,7 +81,7 @@ func (c testCase) check(ctx context.Context, h Harness) verdict {
 			ttl = min(ttl, max(h.RestartGuard, h.TTL))
 		}
 	}
-	e := &env{h: h, side: c.side, began: time.Now()}
+	e := &env{h: h, side: c.side, began: time.Now(), underWay: underWay}
 	e.settings = backend.Settings{TTL: ttl, Prefix: new(h.Prefix + strings.ToLower(rand.Text()[:12]) + "-")}
 	e.ctx, e.stop = context.WithCancel(ctx)
 
@@ -150,6 +160,9 @@ func (e *env) errorf(format string, args ...any) {
 func (e *env) record(failure string) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if e.verdict.failures == nil {
+		e.verdict.calls = e.trace.format(e.began)
+	}
 	e.verdict.failures = append(e.verdict.failures, failure)
 }
 
@@ -221,54 +234,3 @@ func (e *env) lapse() time.Duration { return e.ttl()*3/2 + prompt }
 
 // recovery bounds a client's return after a fault. The contract sets no figure.
 func (e *env) recovery() time.Duration { return 3*e.ttl() + e.h.RestartGuard + 5*prompt }
-
-func (e *env) sleep(d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-e.ctx.Done():
-		runtime.Goexit()
-	}
-}
-
-// await fails the case unless done is closed in time.
-func (e *env) await(done <-chan struct{}, within time.Duration, what string) {
-	select {
-	case <-done:
-	case <-time.After(within):
-		if !closed(done) {
-			e.fatalf("waited %v for %s", within, what)
-		}
-	case <-e.ctx.Done():
-	}
-	e.exitIfStopped()
-}
-
-// eventually fails the case unless cond comes true in time.
-func (e *env) eventually(within time.Duration, what string, cond func() bool) {
-	deadline := time.Now().Add(within)
-	for {
-		late := time.Now().After(deadline)
-		if cond() {
-			return
-		}
-		if late {
-			e.fatalf("waited %v for %s", within, what)
-		}
-		e.sleep(poll)
-	}
-}
-
-// bounded fails the case unless fn returns in time.
-func (e *env) bounded(within time.Duration, what string, fn func() error) (err error) {
-	e.await(e.spawn(func() { err = fn() }), within, what+" to return")
-	return err
-}
-
-func closed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
-}

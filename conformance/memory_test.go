@@ -10,7 +10,10 @@ import (
 	"github.com/dlock/dlock/backend/memory"
 )
 
-func TestMemory(t *testing.T) { Run(t, memoryHarness("suite")) }
+func TestMemory(t *testing.T) {
+	t.Parallel()
+	Run(t, memoryHarness("suite"))
+}
 
 // memoryHarness reaches a shared in-process store, with hooks built on its inspector.
 func memoryHarness(store string) Harness {

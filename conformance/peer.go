@@ -36,8 +36,17 @@ func (e *env) client(opts ...dlock.Option) *peer {
 		e.side.need(p)
 		p.warm()
 		e.info = p.tap.Info() // more servers may have answered by now
+		e.underWay()
 	}
 	return p
+}
+
+// clientWithTTL opens a client that asks for another lease than the case's. It
+// follows the opening of a client.
+func (e *env) clientWithTTL(ttl time.Duration) *peer {
+	defer func(usual time.Duration) { e.settings.TTL = usual }(e.settings.TTL)
+	e.settings.TTL = ttl
+	return e.client()
 }
 
 // bare opens a backend without dlock on top, for a case that makes the calls
@@ -62,10 +71,13 @@ func (e *env) connect() *peer {
 	defer cancel()
 	b, err := e.h.Open(ctx, config)
 	e.must(err, "opening a client")
-	p.tap = newTap(b)
 	e.mu.Lock()
+	p.tap = newTap(b, &e.trace, len(e.peers)+1)
 	e.peers = append(e.peers, p)
 	e.mu.Unlock()
+	if len(e.h.Addrs) == 0 {
+		p.tap.cross = p.proxy.Cross
+	}
 	if e.ttl() == 0 {
 		e.info = b.Info()
 	}
@@ -91,25 +103,28 @@ func (p *peer) rival() dlock.Locker  { return p.e.side.rival(p.Client) }
 func (p *peer) writer() dlock.Locker { return p.Mutex(lockName) }
 func (p *peer) reader() dlock.Locker { return p.RWMutex(lockName).RLocker() }
 
+// note puts what happens to the peer among the calls that a failure shows.
+func (p *peer) note(event string) { p.e.trace.note(p.tap.client, event) }
+
 // silence cuts the peer off without a sign.
 func (p *peer) silence() {
+	p.note("is cut off in silence")
 	p.proxy.Silence()
-	p.tap.setLine(len(p.e.h.Addrs) == 0, false)
 }
 
 // refuse makes the servers look dead to the peer.
 func (p *peer) refuse() {
+	p.note("has its connections refused")
 	p.proxy.Refuse()
-	p.tap.setLine(false, len(p.e.h.Addrs) == 0)
 }
 
 // heal ends all the peer's faults.
 func (p *peer) heal() {
+	p.note("is healed")
 	for o := range opCount {
 		p.tap.inject(o, nil)
 	}
 	p.proxy.Heal()
-	p.tap.setLine(false, false)
 }
 
 // queue starts to wait for l, which is one of the peer's locks, and returns

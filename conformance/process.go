@@ -24,10 +24,7 @@ type process struct {
 }
 
 func (e *env) needProcesses() {
-	e.needNetwork()
-	if e.h.URL == "" {
-		e.skip("the harness has no URL for a child process to open")
-	}
+	e.needURL()
 	if !childMainCalled.Load() {
 		e.skip("TestMain does not call conformance.ChildMain")
 	}

@@ -24,7 +24,7 @@ func acquireCases() []testCase {
 	)
 }
 
-// A waiter's proof must be kept fresh, or its grant would be stale on arrival.
+// A waiter's validity must be kept fresh, or its grant would be stale on arrival.
 func validAfterLongWait(e *env) {
 	a, b := e.client(), e.client()
 	first := e.lock(a.rival())

@@ -11,12 +11,14 @@ import (
 
 func watchdogCases() []testCase {
 	return slices.Concat(
-		testCase{name: "ConnectionsDieSilently", run: connectionsDie}.only(writer),
-		testCase{name: "RenewalFailsOnce", run: renewalFailsOnce}.only(writer),
+		testCase{name: "ConnectionsDieSilently", run: connectionsDie, turn: throughout}.only(writer),
+		testCase{name: "RenewalFailsOnce", run: renewalFailsOnce, slow: true}.only(writer),
 		testCase{name: "KilledHolder", run: killedHolder, lapses: true}.on(writer, reader),
 		testCase{name: "HoldOutlastsTTL", run: holdOutlastsTTL, lapses: true}.on(writer, reader),
 		testCase{name: "LateRenewal", run: lateRenewal, lapses: true}.on(writer, reader),
-		testCase{name: "ReadersLapseAlone", run: readersLapseAlone, lapses: true}.only(reader),
+		testCase{name: "ReadersLapseAlone", run: readersLapseAlone, lapses: true, slow: true}.only(reader),
+		testCase{name: "TryClearsTheDead", run: tryClearsTheDead, lapses: true, slow: true}.only(writer),
+		testCase{name: "FailedRemovalIsSwept", run: failedRemovalIsSwept, lapses: true}.only(writer),
 		testCase{name: "RenewReportsEachTicket", run: renewReportsEachTicket}.only(writer),
 		testCase{name: "RenewIgnoresAMinority", run: renewIgnoresAMinority}.only(writer),
 	)
@@ -86,7 +88,7 @@ func renewalFailsOnce(e *env) {
 // must last. Finding that out takes time-outs, so the case has the default TTL.
 func connectionsDie(e *env) {
 	e.needNetwork()
-	e.settings.TTL = max(e.settings.TTL, 30*time.Second)
+	e.settings.TTL = max(e.settings.TTL, longTTL)
 	p := e.client()
 	lease := e.lock(p.subject())
 	p.proxy.Forget()
@@ -139,6 +141,41 @@ func readersLapseAlone(e *env) {
 	e.unlock(kept)
 	_, err := e.try(e.ctx, c.writer()) // a wait would let the dead entry lapse after all
 	e.must(err, "TryLock, long after one reader was cut off and just after the other left")
+}
+
+// Nobody waits for these names, so the one try must itself see past what has lapsed.
+func tryClearsTheDead(e *env) {
+	dead := e.client()
+	e.lock(dead.Mutex("written"))
+	e.lock(dead.Mutex("written, then read"))
+	e.lock(dead.RWMutex("read").RLocker())
+	e.lock(dead.Mutex("queued"))
+	dead.queue(dead.Mutex("queued"))
+	dead.silence()
+	e.sleep(e.lapse())
+
+	p := e.client()
+	for _, l := range []dlock.Locker{p.Mutex("written"), p.RWMutex("written, then read").RLocker(), p.Mutex("read"), p.Mutex("queued")} {
+		_, err := e.try(e.ctx, l)
+		e.must(err, "the first TryLock after a holder's lease ran out")
+	}
+}
+
+// The client lives on and renews another hold, so a lease or a session that its
+// tickets share never lapses. The backend sees the Remove fail, and no other.
+func failedRemovalIsSwept(e *env) {
+	e.needNetwork()
+	a, b := e.client(), e.client()
+	e.lock(a.Mutex("kept"))
+	lease := e.lock(a.subject())
+	a.tap.inject(opRemove, func(ctx context.Context, c call) ([]backend.State, error) {
+		ctx, cancel := context.WithCancel(ctx)
+		cancel()
+		_, _ = c.send(ctx)
+		return nil, errInjected
+	})
+	e.must(e.release(lease), "Unlock")
+	e.start(e.ctx, b.rival()).granted(e.lapse() + e.ttl())
 }
 
 func renewReportsEachTicket(e *env) {

@@ -71,8 +71,8 @@ func graceIsTheHolders(e *env) {
 	waiter.succeeds(old, e.lapse())
 }
 
-// When replies take a known time, no proof can be fresher than that. Load only
-// makes proofs older, so the bound is exact.
+// When replies take a known time, no confirmation can be fresher than that. Load
+// only makes them older, so the bound is exact.
 func validityCountsFromSend(e *env) {
 	e.needNetwork()
 	p := e.client()
@@ -83,7 +83,7 @@ func validityCountsFromSend(e *env) {
 	watch := observe(func(states []backend.State) {
 		for _, s := range states {
 			if left := time.Until(s.Until); left > e.ttl()-delay {
-				e.errorf("a reply that took %v proves a lease of %v for %v more: Until must count from when the request was sent", delay, e.ttl(), left)
+				e.errorf("a reply that took %v confirms a lease of %v for %v more: Until must count from when the request was sent", delay, e.ttl(), left)
 			}
 		}
 	})

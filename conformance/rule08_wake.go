@@ -18,8 +18,8 @@ func wakeCases() []testCase {
 	)
 }
 
-// deafToRenewals takes away the net under notifications: no renewal tells the
-// peer that a waiter's turn has come.
+// deafToRenewals leaves the peer with notifications alone: no renewal tells it
+// that a waiter's turn has come.
 func (p *peer) deafToRenewals() {
 	p.tap.inject(opRenew, func(ctx context.Context, c call) ([]backend.State, error) {
 		states, err := c.send(ctx)

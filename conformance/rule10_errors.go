@@ -23,7 +23,7 @@ func outageIsNotBusy(outage func(*peer)) func(*env) {
 	return func(e *env) {
 		a, b := e.client(), e.client()
 		lease := e.lock(a.rival())
-		patient := b.queue(b.writer())
+		endless := b.queue(b.writer())
 		limited := b.queue(b.Mutex(lockName, dlock.MaxWait(prompt/2)))
 		outage(b)
 		e.together(2, func(i int) {
@@ -31,10 +31,10 @@ func outageIsNotBusy(outage func(*peer)) func(*env) {
 			e.is(err, dlock.ErrUnavailable, "TryLock in an outage")
 		})
 		limited.fails(tryTime+prompt, dlock.ErrUnavailable)
-		patient.pending()
+		endless.pending()
 		b.heal()
 		e.unlock(lease)
-		patient.granted(e.recovery())
+		endless.granted(e.recovery())
 	}
 }
 

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"runtime/pprof"
 	"slices"
@@ -13,7 +14,7 @@ func leakCases() []testCase {
 	return slices.Concat(
 		testCase{name: "OnTheServer", run: nothingStaysOnTheServer, lapses: true}.only(writer),
 		testCase{name: "AfterDeadClients", run: nothingStaysAfterDeadClients, lapses: true}.only(writer),
-		testCase{name: "InTheClient", run: nothingStaysInTheClient}.only(writer),
+		testCase{name: "InTheClient", run: nothingStaysInTheClient, slow: true}.only(writer),
 		testCase{name: "AfterClose", run: nothingStaysAfterClose}.only(writer),
 	)
 }
@@ -23,8 +24,8 @@ const churnNames = 20
 // churn uses many names, and ends acquisitions in every way.
 func churn(a, b *peer) {
 	e := a.e
-	for i := range churnNames {
-		name := "churn-" + strconv.Itoa(i)
+	for range churnNames {
+		name := "churn-" + rand.Text()
 		lease := e.lock(a.Mutex(name))
 		e.busy(b.Mutex(name))
 		quitter, waiter := b.queue(b.Mutex(name)), b.queue(b.RWMutex(name).RLocker())
@@ -117,7 +118,9 @@ func (e *env) subsides(what string, limit int, count func() int) {
 // proxyGoroutines is the most that the suite's proxy runs for one connection.
 const proxyGoroutines = 4
 
-// A pool may grow a little, but not by one for each name.
+// A pool may grow, and more so on many servers, but not by one for each name. The
+// allowance is half of the names used, so a leak of one for each always exceeds
+// it. More names are used until it covers either the growth or the largest pool.
 func nothingStaysInTheClient(e *env) {
 	goroutines := e.goroutines()
 	a, b := e.client(), e.client()
@@ -126,10 +129,18 @@ func nothingStaysInTheClient(e *env) {
 	b.notified(a)
 	a.notified(b)
 	before, connsBefore := own(), conns()
-	churn(a, b)
 	servers := max(len(e.h.Addrs), 1)
-	e.subsides("goroutines", before+churnNames/2+4*servers, own)
-	e.subsides("connections", connsBefore+churnNames/2*servers, conns)
+	largestPool := max(10+4*servers, 10*servers)
+	allowance := 0
+	for allowance < largestPool {
+		churn(a, b)
+		allowance += churnNames / 2
+		if e.sleep(settle); own() <= before+allowance && conns() <= connsBefore+allowance {
+			return
+		}
+	}
+	e.subsides("connections", connsBefore+allowance, conns)
+	e.subsides("goroutines", before+allowance, own)
 }
 
 // The first client may start what a library shares between all.

@@ -15,10 +15,10 @@ const hookTime = 2 * time.Minute
 
 func serverCases() []testCase {
 	return slices.Concat(
-		testCase{name: "Rule08_WatchesDie", run: watchesDie, alone: true, lapses: true}.only(writer),
-		testCase{name: "Rule01_MinorityStops", run: minorityStops, alone: true, extraTime: hookTime}.only(writer),
-		testCase{name: "Rule12_Restart", run: restart, alone: true, extraTime: hookTime}.only(writer),
-		testCase{name: "Rule12_Wipe", run: wipe, alone: true, lapses: true, extraTime: hookTime}.only(writer),
+		testCase{name: "Rule08_WatchesDie", run: watchesDie, turn: alone, lapses: true}.only(writer),
+		testCase{name: "Rule01_MinorityStops", run: minorityStops, turn: alone, extraTime: hookTime}.only(writer),
+		testCase{name: "Rule12_Restart", run: restart, turn: alone, extraTime: hookTime}.only(writer),
+		testCase{name: "Rule12_Wipe", run: wipe, turn: alone, lapses: true, extraTime: hookTime}.only(writer),
 	)
 }
 

@@ -25,6 +25,7 @@ const (
 
 // A call is one call to a backend, in a shape that suits every method.
 type call struct {
+	method  string
 	tickets []backend.Ticket
 	send    func(context.Context) ([]backend.State, error)
 }
@@ -61,6 +62,10 @@ func observe(fn func([]backend.State)) fault {
 // A tap sits between dlock and a backend, to watch calls and to spoil them.
 type tap struct {
 	backend.Backend
+	// cross takes a request or a reply over the network of a backend that has none.
+	cross  func(context.Context) error
+	trace  *trace
+	client int // its number in the trace
 
 	mu       sync.Mutex
 	faults   [opCount]fault
@@ -68,13 +73,13 @@ type tap struct {
 	failed   [opCount]int
 	status   map[string]backend.Status
 	waited   map[string]bool
-	// These two play the network for a backend that has none.
-	silence chan struct{}
-	down    bool
 }
 
-func newTap(b backend.Backend) *tap {
-	return &tap{Backend: b, status: map[string]backend.Status{}, waited: map[string]bool{}}
+func newTap(b backend.Backend, tr *trace, client int) *tap {
+	return &tap{
+		Backend: b, trace: tr, client: client, cross: func(context.Context) error { return nil },
+		status: map[string]backend.Status{}, waited: map[string]bool{},
+	}
 }
 
 // outside returns the tap with the optional interfaces of its backend, and no others.
@@ -148,38 +153,9 @@ func (t *tap) statusOf(ticket backend.Ticket) backend.Status {
 	return t.status[ticket.ID]
 }
 
-func (t *tap) setLine(silent, down bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.silence != nil {
-		close(t.silence)
-	}
-	t.silence, t.down = nil, down
-	if silent {
-		t.silence = make(chan struct{})
-	}
-}
-
-// cross takes a request or a reply over the played network.
-func (t *tap) cross(ctx context.Context) error {
-	t.mu.Lock()
-	silence, down := t.silence, t.down
-	t.mu.Unlock()
-	switch {
-	case down:
-		return errInjected
-	case silence == nil:
-		return nil
-	}
-	select {
-	case <-silence:
-		return t.cross(ctx)
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (t *tap) do(ctx context.Context, o op, c call) ([]backend.State, error) {
+func (t *tap) do(ctx context.Context, o op, c call) (states []backend.State, err error) {
+	returned := t.trace.call(t.client, c)
+	defer func() { returned(states, err) }()
 	if err := t.cross(ctx); err != nil {
 		return nil, err
 	}
@@ -189,7 +165,7 @@ func (t *tap) do(ctx context.Context, o op, c call) ([]backend.State, error) {
 	if f == nil {
 		f = func(ctx context.Context, c call) ([]backend.State, error) { return c.send(ctx) }
 	}
-	states, err := f(ctx, c)
+	states, err = f(ctx, c)
 	if err := t.cross(ctx); err != nil {
 		return nil, err
 	}
@@ -213,8 +189,8 @@ func (t *tap) do(ctx context.Context, o op, c call) ([]backend.State, error) {
 }
 
 // doOne is do for the methods that take one ticket.
-func (t *tap) doOne(ctx context.Context, o op, ticket backend.Ticket, send func(context.Context) (backend.State, error)) (backend.State, error) {
-	states, err := t.do(ctx, o, call{[]backend.Ticket{ticket}, func(ctx context.Context) ([]backend.State, error) {
+func (t *tap) doOne(ctx context.Context, o op, method string, ticket backend.Ticket, send func(context.Context) (backend.State, error)) (backend.State, error) {
+	states, err := t.do(ctx, o, call{method, []backend.Ticket{ticket}, func(ctx context.Context) ([]backend.State, error) {
 		s, err := send(ctx)
 		return []backend.State{s}, err
 	}})
@@ -224,8 +200,8 @@ func (t *tap) doOne(ctx context.Context, o op, ticket backend.Ticket, send func(
 	return states[0], err
 }
 
-func (t *tap) doStatus(ctx context.Context, o op, ticket backend.Ticket, send func(context.Context, backend.Ticket) (backend.Status, error)) (backend.Status, error) {
-	s, err := t.doOne(ctx, o, ticket, func(ctx context.Context) (backend.State, error) {
+func (t *tap) doStatus(ctx context.Context, o op, method string, ticket backend.Ticket, send func(context.Context, backend.Ticket) (backend.Status, error)) (backend.Status, error) {
+	s, err := t.doOne(ctx, o, method, ticket, func(ctx context.Context) (backend.State, error) {
 		status, err := send(ctx, ticket)
 		return backend.State{Status: status}, err
 	})
@@ -233,30 +209,34 @@ func (t *tap) doStatus(ctx context.Context, o op, ticket backend.Ticket, send fu
 }
 
 func (t *tap) Enqueue(ctx context.Context, ticket backend.Ticket, try bool) (backend.State, error) {
-	return t.doOne(ctx, opEnqueue, ticket, func(ctx context.Context) (backend.State, error) {
+	method := "Enqueue"
+	if try {
+		method = "Enqueue/try"
+	}
+	return t.doOne(ctx, opEnqueue, method, ticket, func(ctx context.Context) (backend.State, error) {
 		return t.Backend.Enqueue(ctx, ticket, try)
 	})
 }
 
 func (t *tap) Wait(ctx context.Context, ticket backend.Ticket) (backend.State, error) {
-	return t.doOne(ctx, opWait, ticket, func(ctx context.Context) (backend.State, error) {
+	return t.doOne(ctx, opWait, "Wait", ticket, func(ctx context.Context) (backend.State, error) {
 		return t.Backend.Wait(ctx, ticket)
 	})
 }
 
 func (t *tap) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.State, error) {
 	tickets = slices.Clone(tickets) // a fault may keep them
-	return t.do(ctx, opRenew, call{tickets, func(ctx context.Context) ([]backend.State, error) {
+	return t.do(ctx, opRenew, call{"Renew", tickets, func(ctx context.Context) ([]backend.State, error) {
 		return t.Backend.Renew(ctx, tickets)
 	}})
 }
 
 func (t *tap) Remove(ctx context.Context, ticket backend.Ticket) (backend.Status, error) {
-	return t.doStatus(ctx, opRemove, ticket, t.Backend.Remove)
+	return t.doStatus(ctx, opRemove, "Remove", ticket, t.Backend.Remove)
 }
 
 type downgradingTap struct{ *tap }
 
 func (t downgradingTap) Downgrade(ctx context.Context, ticket backend.Ticket) (backend.Status, error) {
-	return t.doStatus(ctx, opDowngrade, ticket, t.Backend.(backend.Downgrader).Downgrade)
+	return t.doStatus(ctx, opDowngrade, "Downgrade", ticket, t.Backend.(backend.Downgrader).Downgrade)
 }

@@ -16,7 +16,7 @@ import (
 // Tests that run the suite are not parallel. One run keeps two cores busy, and a
 // second would starve the renewals of its 2 s leases.
 func suiteHarness(s *testbed.Setup, params ...string) conformance.Harness {
-	h := conformance.Harness{URL: s.URL(params...), Dial: s.Dial}
+	h := conformance.Harness{URL: s.URL(params...), Dial: s.Dial, Plant: plant(s)}
 	if s.Spec.Kind != testbed.Sentinel { // there a restart is a failover, which has a test of its own
 		h.Wipe = s.Wipe
 		h.Restart = func(ctx context.Context) error {

@@ -94,12 +94,25 @@ func (p *Proxy) Forget() {
 	}
 }
 
-// Heal ends every fault, but on connections that are stranded or forgotten.
+// Sever breaks the open connections without telling the client, as a firewall
+// that drops idle ones does. Each is reset when the client next sends on it.
+func (p *Proxy) Sever() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for l := range p.links {
+		l.stranded, l.severed = make(chan struct{}), true
+	}
+}
+
+// Heal ends every fault, but on connections that are stranded, forgotten or severed.
 func (p *Proxy) Heal() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.silence != nil {
 		close(p.silence)
 	}
-	p.silence, p.refusing, p.delay, p.trap = nil, false, [2]time.Duration{}, nil
+	for _, h := range p.holds {
+		close(h.released)
+	}
+	p.silence, p.refusing, p.delay, p.trap, p.holds = nil, false, [2]time.Duration{}, nil, nil
 }

@@ -28,12 +28,16 @@ type link struct {
 	client, server net.Conn
 	ctx            context.Context // ends when the link is broken
 	cancel         context.CancelFunc
-	stranded       chan struct{} // guarded by the proxy's mutex
+
+	// The proxy's mutex guards these.
+	stranded chan struct{}
+	severed  bool
 }
 
 type chunk struct {
 	data []byte
 	due  time.Time
+	hold *Hold // nil unless it is kept back
 }
 
 func (l *link) reset() {
@@ -88,7 +92,7 @@ func (p *Proxy) receive(l *link, dir direction, from net.Conn, queue chan<- chun
 		n, err := from.Read(buf)
 		if n > 0 {
 			select {
-			case queue <- chunk{bytes.Clone(buf[:n]), p.arrive(l, dir, n)}:
+			case queue <- p.arrive(l, dir, bytes.Clone(buf[:n])):
 			case <-l.ctx.Done():
 				return
 			}
@@ -99,16 +103,21 @@ func (p *Proxy) receive(l *link, dir direction, from net.Conn, queue chan<- chun
 	}
 }
 
-// arrive counts a chunk, springs the trap if it is time, and says when the chunk is due.
-func (p *Proxy) arrive(l *link, dir direction, size int) time.Time {
+// arrive counts a chunk, springs the trap if it is time, and says when the chunk may go on.
+func (p *Proxy) arrive(l *link, dir direction, data []byte) chunk {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	c := chunk{data: data, due: time.Now().Add(p.delay[dir])}
 	if dir == toServer {
 		p.traffic.Requests++
-		p.traffic.RequestBytes += int64(size)
+		p.traffic.RequestBytes += int64(len(data))
+		c.hold = p.catchLocked(l)
+		if l.severed {
+			l.reset()
+		}
 	} else {
 		p.traffic.Replies++
-		p.traffic.ReplyBytes += int64(size)
+		p.traffic.ReplyBytes += int64(len(data))
 		if t := p.trap; t != nil {
 			if t.skip--; t.skip < 0 {
 				p.trap = nil
@@ -117,11 +126,17 @@ func (p *Proxy) arrive(l *link, dir direction, size int) time.Time {
 			}
 		}
 	}
-	return time.Now().Add(p.delay[dir])
+	return c
 }
 
 func (p *Proxy) forward(l *link, queue <-chan chunk, to net.Conn) {
 	for c := range queue {
+		if c.hold != nil {
+			select {
+			case <-c.hold.released:
+			case <-l.ctx.Done():
+			}
+		}
 		pause(l.ctx, time.Until(c.due))
 		if p.await(l); l.ctx.Err() != nil {
 			return

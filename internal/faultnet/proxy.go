@@ -32,6 +32,7 @@ type Proxy struct {
 	refusing  bool
 	delay     [2]time.Duration // by direction
 	trap      *trap
+	holds     []*Hold // those not released; the last one catches new requests
 }
 
 // Traffic counts what reached the proxy, whether or not it was passed on.
@@ -137,21 +138,30 @@ func (p *Proxy) behind(addr string) string {
 }
 
 func (p *Proxy) dialServer(ctx context.Context, addr string) (net.Conn, error) {
+	if err := p.Cross(ctx); err != nil {
+		return nil, &net.OpError{Op: "dial", Net: "tcp", Err: err}
+	}
+	return p.upstream(ctx, "tcp", addr)
+}
+
+// Cross meets the faults that a dial does: it waits out a silence, and fails
+// during a refusal. A client with no connections can call it for each message.
+func (p *Proxy) Cross(ctx context.Context) error {
 	for {
 		p.mu.Lock()
 		silence, refusing := p.silence, p.refusing
 		p.mu.Unlock()
 		switch {
 		case refusing || p.ctx.Err() != nil:
-			return nil, &net.OpError{Op: "dial", Net: "tcp", Err: ErrRefused}
+			return ErrRefused
 		case silence == nil:
-			return p.upstream(ctx, "tcp", addr)
+			return nil
 		}
 		select {
 		case <-silence:
 		case <-p.ctx.Done():
 		case <-ctx.Done():
-			return nil, &net.OpError{Op: "dial", Net: "tcp", Err: ctx.Err()}
+			return ctx.Err()
 		}
 	}
 }

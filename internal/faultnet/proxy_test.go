@@ -18,7 +18,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const (
-	patience = 10 * time.Second
+	longWait = 10 * time.Second
 	moment   = 50 * time.Millisecond // the time that a wrong delivery gets to show
 )
 
@@ -94,7 +94,7 @@ func (r *rig) hears(want byte) {
 		if got != want {
 			r.t.Fatalf("the server heard %q, want %q", got, want)
 		}
-	case <-time.After(patience):
+	case <-time.After(longWait):
 		r.t.Fatalf("the server never heard %q", want)
 	}
 }
@@ -110,19 +110,19 @@ func (r *rig) echoes(conn net.Conn, b byte) {
 	r.t.Helper()
 	r.send(conn, b)
 	r.hears(b)
-	r.must(read(conn, patience))
+	r.must(read(conn, longWait))
 }
 
 func (r *rig) broken(conn net.Conn) {
 	r.t.Helper()
-	if err := read(conn, patience); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+	if err := read(conn, longWait); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
 		r.t.Fatalf("a read gives %v, want a broken connection", err)
 	}
 }
 
 func (r *rig) await(what string, cond func(faultnet.Traffic) bool) {
 	r.t.Helper()
-	for deadline := time.Now().Add(patience); !cond(r.Traffic()); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(longWait); !cond(r.Traffic()); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			r.t.Fatalf("no %s: %+v", what, r.Traffic())
 		}
@@ -217,7 +217,7 @@ func TestSilenceAtReply(t *testing.T) {
 		t.Fatalf("a read in silence gives %v", err)
 	}
 	r.Heal()
-	r.must(read(conn, patience))
+	r.must(read(conn, longWait))
 }
 
 func TestStrandedRequestArrivesAfterALaterOne(t *testing.T) {
@@ -233,4 +233,47 @@ func TestStrandedRequestArrivesAfterALaterOne(t *testing.T) {
 	r.hearsNothing()
 	deliver()
 	r.hears('a')
+}
+
+func TestHoldRequestsKeepsBackEveryConnection(t *testing.T) {
+	r := newRig(t)
+	first, second, hold := r.dial(), r.dial(), r.HoldRequests(1)
+	r.echoes(first, 'a')
+	r.send(first, 'b')
+	<-hold.Caught()
+	r.send(second, 'b')
+	r.hearsNothing()
+
+	next := r.HoldRequests(0)
+	hold.Release()
+	r.hears('b')
+	r.hears('b')
+	r.send(first, 'c')
+	<-next.Caught()
+	r.hearsNothing()
+	r.Heal()
+	r.hears('c')
+	next.Release()
+}
+
+func TestHoldConnectionLetsAClientOvertakeItself(t *testing.T) {
+	r := newRig(t)
+	hold := r.HoldConnection(0)
+	r.send(r.dial(), 'a')
+	<-hold.Caught()
+	r.echoes(r.dial(), 'b')
+	hold.Release()
+	r.hears('a')
+}
+
+func TestSeverShowsAtTheNextRequest(t *testing.T) {
+	r := newRig(t)
+	conn := r.dial()
+	r.Sever()
+	if err := read(conn, moment); !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Fatalf("a read on an idle connection gives %v", err)
+	}
+	r.send(conn, 'a')
+	r.broken(conn)
+	r.echoes(r.dial(), 'b')
 }

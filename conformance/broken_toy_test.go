@@ -10,7 +10,7 @@ import (
 	"github.com/dlock/dlock/backend"
 )
 
-// A flaw is one mistake that a toy store makes. Without one, it is sound.
+// A flaw is one mistake that a backend makes. Without one, it is sound.
 type flaw string
 
 const (
@@ -18,12 +18,10 @@ const (
 
 	noExpiry           flaw = "NoExpiry"
 	releasesAnyone     flaw = "ReleaseIgnoresOwner"
-	expiresSeparately  flaw = "TakeAndExpiryInTwoSteps"
 	renewalRevives     flaw = "RenewalRevives"
 	renewalDoesNothing flaw = "RenewalExtendsNothing"
 	renewalIsBlind     flaw = "RenewalMissesADeletion"
 	renewalIsShared    flaw = "ReadersShareOneLease"
-	countsFromReply    flaw = "ValidityFromReply"
 	lapsesEarly        flaw = "LapsesEarly"
 	tokenRepeats       flaw = "TokenRepeats"
 	tokenRestarts      flaw = "TokenRestartsWhenIdle"
@@ -144,12 +142,10 @@ func (e *toyEntry) state() backend.State {
 	return backend.State{Status: backend.Held, Token: e.token}
 }
 
-// A toy is a client of a toyStore.
+// A toy is a client of a toyStore, in the same process.
 type toy struct {
 	*toyStore
 	settings backend.Settings
-	// send takes a request to the store and its reply back.
-	send func(ctx context.Context, request func()) error
 }
 
 func (c toy) key(name string) string {
@@ -162,37 +158,21 @@ func (c toy) key(name string) string {
 	return *c.settings.Prefix + name
 }
 
-func (c toy) until(sent time.Time) time.Time {
-	if c.flaw == countsFromReply {
-		sent = time.Now()
-	}
-	return sent.Add(c.settings.TTL)
-}
-
 func (c toy) Info() backend.Info {
 	return backend.Info{Settings: c.settings, Guarantees: backend.FIFO | backend.SurvivesRestart}
 }
 
-func (c toy) Enqueue(ctx context.Context, t backend.Ticket, try bool) (backend.State, error) {
-	var state backend.State
-	key, sent := c.key(t.Name), time.Now()
-	err := c.send(ctx, func() {
+func (c toy) Enqueue(_ context.Context, t backend.Ticket, try bool) (state backend.State, _ error) {
+	key, until := c.key(t.Name), time.Now().Add(c.settings.TTL)
+	c.do(func() {
 		e := c.find(key, t.ID)
 		if e == nil || c.flaw == enqueuesTwice {
 			e = c.add(key, t, try)
 		}
-		if c.flaw != expiresSeparately {
-			c.extend(e, c.settings.TTL)
-		}
+		c.extend(e, c.settings.TTL)
 		state = e.state()
 	})
-	if err == nil && c.flaw == expiresSeparately {
-		err = c.send(ctx, func() { c.extend(c.find(key, t.ID), c.settings.TTL) })
-	}
-	if err != nil {
-		return backend.State{}, err
-	}
-	state.Until = c.until(sent)
+	state.Until = until
 	return state, nil
 }
 
@@ -201,9 +181,7 @@ func (c toy) Wait(ctx context.Context, t backend.Ticket) (backend.State, error) 
 		state   backend.State
 		changed <-chan struct{}
 	)
-	if err := c.send(ctx, func() { state, changed = c.find(c.key(t.Name), t.ID).state(), c.changed }); err != nil {
-		return backend.State{}, err
-	}
+	c.do(func() { state, changed = c.find(c.key(t.Name), t.ID).state(), c.changed })
 	if state.Status != backend.Waiting && c.flaw != watchesLate {
 		return backend.State{}, nil
 	}
@@ -217,22 +195,17 @@ func (c toy) Wait(ctx context.Context, t backend.Ticket) (backend.State, error) 
 	return backend.State{}, ctx.Err()
 }
 
-func (c toy) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.State, error) {
+func (c toy) Renew(_ context.Context, tickets []backend.Ticket) ([]backend.State, error) {
 	if len(tickets) == 0 {
 		return nil, nil
 	}
-	states, sent := make([]backend.State, len(tickets)), time.Now()
-	err := c.send(ctx, func() {
+	states, until := make([]backend.State, len(tickets)), time.Now().Add(c.settings.TTL)
+	c.do(func() {
 		for i, t := range tickets {
 			states[i] = c.renew(t)
+			states[i].Until = until
 		}
 	})
-	if err != nil {
-		return nil, err
-	}
-	for i := range states {
-		states[i].Until = c.until(sent)
-	}
 	return states, nil
 }
 
@@ -258,19 +231,15 @@ func (c toy) renew(t backend.Ticket) backend.State {
 	return e.state()
 }
 
-func (c toy) Remove(ctx context.Context, t backend.Ticket) (backend.Status, error) {
-	var status backend.Status
+func (c toy) Remove(_ context.Context, t backend.Ticket) (status backend.Status, _ error) {
 	key := c.key(t.Name)
-	err := c.send(ctx, func() {
+	c.do(func() {
 		own := c.find(key, t.ID)
 		status = own.state().Status
 		c.drop(key, func(e *toyEntry) bool {
 			return e == own || c.flaw == releasesAnyone && own == nil && e.token != 0
 		})
 	})
-	if err != nil {
-		return backend.Unknown, err
-	}
 	return status, nil
 }
 

@@ -1,0 +1,175 @@
+package conformance
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"encoding/pem"
+	"net"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/dlock/dlock/backend"
+)
+
+// A casServer is a key-value store with compare-and-set, expiry and watches. It
+// knows nothing of locks, and accepts any login.
+type casServer struct {
+	mu       sync.Mutex
+	records  map[string]casRecord
+	revision int64
+	watchers map[string]map[chan struct{}]bool // by key
+}
+
+type casRecord struct {
+	Value   []byte
+	Version int64 // the revision of the last write; zero if there is no record
+	Expires int64 // in Unix nanoseconds
+}
+
+// anyVersion makes a put unconditional.
+const anyVersion = -1
+
+// A casRequest is one line of JSON, and so is its reply.
+type casRequest struct {
+	// Op is "get", "put" (which deletes if Value is nil), "next" (a revision),
+	// "list" (the keys that start with Key), or "watch", which is a get that first
+	// waits until the version changes or until Expires.
+	Op, Key, Login string
+	casRecord
+}
+
+type casReply struct {
+	casRecord
+	Now      int64
+	Conflict bool
+	Keys     []string
+}
+
+func (s *casServer) getLocked(key string) casRecord {
+	if s.records[key].Expires <= time.Now().UnixNano() {
+		delete(s.records, key)
+	}
+	return s.records[key]
+}
+
+func (s *casServer) do(ctx context.Context, r casRequest) (reply casReply) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	matches := r.Version == anyVersion || r.Version == s.getLocked(r.Key).Version
+	switch {
+	case r.Op == "list":
+		for key := range s.records {
+			if strings.HasPrefix(key, r.Key) && s.getLocked(key).Version != 0 {
+				reply.Keys = append(reply.Keys, key)
+			}
+		}
+	case r.Op == "next":
+		s.revision++
+		return casReply{casRecord: casRecord{Version: s.revision}}
+	case r.Op == "put" && !matches:
+		reply.Conflict = true
+	case r.Op == "put":
+		s.revision++
+		if s.records[r.Key] = (casRecord{r.Value, s.revision, r.Expires}); r.Value == nil {
+			delete(s.records, r.Key)
+		}
+		for changed := range s.watchers[r.Key] {
+			close(changed)
+		}
+		delete(s.watchers, r.Key)
+		return casReply{casRecord: casRecord{Version: s.revision}}
+	case r.Op == "watch" && matches:
+		changed := make(chan struct{})
+		if s.watchers[r.Key] == nil {
+			s.watchers[r.Key] = map[chan struct{}]bool{}
+		}
+		s.watchers[r.Key][changed] = true
+		s.mu.Unlock()
+		select {
+		case <-changed:
+		case <-time.After(time.Until(time.Unix(0, r.Expires))):
+		case <-ctx.Done():
+		}
+		s.mu.Lock()
+	}
+	reply.casRecord, reply.Now = s.getLocked(r.Key), time.Now().UnixNano()
+	return reply
+}
+
+// serve reads ahead, so that a hang-up ends a watch.
+func (s *casServer) serve(conn net.Conn) {
+	defer conn.Close()
+	connected, hangUp := context.WithCancel(context.Background())
+	defer hangUp()
+	for in := json.NewDecoder(conn); ; {
+		var r casRequest
+		if in.Decode(&r) != nil {
+			return
+		}
+		go func() { _ = json.NewEncoder(conn).Encode(s.do(connected, r)) }()
+	}
+}
+
+// casHarness starts a server, whose clients have the flaw.
+func casHarness(t *testing.T, f flaw, setUp casSetUp) Harness {
+	s := &casServer{records: map[string]casRecord{}, watchers: map[string]map[chan struct{}]bool{}}
+	params := url.Values{"flaw": {string(f)}}
+	var secure *tls.Config
+	if setUp.tls {
+		web := httptest.NewTLSServer(nil) // for its certificate
+		web.Close()
+		secure = &tls.Config{Certificates: web.TLS.Certificates}
+		params.Set("tls_ca", filepath.Join(t.TempDir(), "ca.pem"))
+		if err := os.WriteFile(params.Get("tls_ca"), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: web.Certificate().Raw}), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	var addrs []string
+	for range max(setUp.addrs, 1) {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { _ = listener.Close() })
+		if addrs = append(addrs, listener.Addr().String()); secure != nil {
+			listener = tls.NewListener(listener, secure)
+		}
+		go func() {
+			for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+				go s.serve(conn)
+			}
+		}()
+	}
+
+	put := func(ctx context.Context, key string, value []byte) error {
+		s.do(ctx, casRequest{Op: "put", Key: key, casRecord: casRecord{value, anyVersion, never}})
+		return nil
+	}
+	return Harness{
+		URL: "cas://" + strings.Join(addrs, ",") + "?" + params.Encode(),
+		Count: func(ctx context.Context, prefix string) (int, error) {
+			return len(s.do(ctx, casRequest{Op: "list", Key: prefix}).Keys), nil
+		},
+		Delete: func(ctx context.Context, prefix, name string) error { return put(ctx, prefix+name, nil) },
+		Plant: func(ctx context.Context, prefix, name string, data []byte) error {
+			return put(ctx, prefix+name, encodeQueue([]casEntry{{Data: data, Expires: never, TTL: time.Hour}}))
+		},
+	}
+}
+
+// A casSetUp says how a server listens.
+type casSetUp struct {
+	addrs int // the default is one
+	tls   bool
+}
+
+func init() {
+	backend.Register("cas", backend.Driver{Port: "1", Params: []string{"flaw"}, Open: openCAS})
+}
