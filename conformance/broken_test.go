@@ -69,7 +69,7 @@ var casTrials = map[casSetUp][]trial{
 		{retryRevives, "Races/LapseDuringRenew", "lapsed during a call, and is back"},
 		{retryPrunesStale, "Races/RenewalsDuringEnqueue", "granted beside a holder that renewed"},
 		{downgradeForces, "Races/Downgrade", "a writer downgrades, while a reader queues"},
-		{evictsByPlace, "Races/Break", "Evict while the lock changes hands"},
+		{breaksByPlace, "Races/Break", "while the lock changes hands, at request 2"},
 		{forcesInTheEnd, "Races/SteadyConflict", "while readers keep coming"},
 		{clearsBlindly, "Races/TwoClearTheDead", "was granted while"},
 		{watchesFromNow, "Races/Wait", "a wake-up was lost"},

@@ -7,7 +7,7 @@ const (
 	renewalForces        flaw = "RenewalWritesBlindly"
 	removalForces        flaw = "RemoveWritesBlindlyAfterAConflict"
 	downgradeForces      flaw = "DowngradeWritesBlindly"
-	evictsByPlace        flaw = "EvictRetryDeletesByPosition"
+	breaksByPlace        flaw = "BreakRetryGoesByPosition"
 	forcesInTheEnd       flaw = "WritesBlindlyAfterFiveConflicts"
 	deletesBlindly       flaw = "EmptiedQueueDeletedWithoutCompare"
 	clearsBlindly        flaw = "DeadQueueReplacedWithoutCompare"

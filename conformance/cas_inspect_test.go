@@ -45,7 +45,7 @@ func (c *casClient) Evict(ctx context.Context, target backend.Entry) error {
 func (c *casClient) change(ctx context.Context, target backend.Entry, fn func(q *casQueue, i int)) error {
 	i := -1
 	_, err := c.update(ctx, opRemove, target.Name, func(q *casQueue) bool {
-		if i < 0 || i >= len(q.entries) || c.flaw != evictsByPlace {
+		if i < 0 || i >= len(q.entries) || c.flaw != breaksByPlace {
 			i = q.index(target.ID)
 		}
 		if i >= 0 {
