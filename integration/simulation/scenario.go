@@ -135,6 +135,9 @@ func (s *scenario) drawWork(d dice, ttl time.Duration) {
 		Pause: 2 * gap * workers, Stay: pick(d, ms, gap/2, 2*gap, 6*gap),
 		Impatient: pick(d, 0, 0.2, 0.5), Brief: pick(d, 4*s.roundTrip, 2*gap), Wait: workload.Never,
 	}
+	if len(s.clocks) > 1 { // RedLock has no semaphores
+		s.mix.Actions = slices.DeleteFunc(slices.Clone(s.mix.Actions), func(a workload.Action) bool { return a == workload.Semaphore })
+	}
 }
 
 func (s *scenario) quorum() int { return len(s.clocks)/2 + 1 }

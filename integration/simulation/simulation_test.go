@@ -28,7 +28,7 @@ const (
 
 	fixedSeeds = "1-100"
 	// A run takes well under a second. This long means that its clock is stuck.
-	hangTime = 5 * time.Minute
+	hangTime = 2 * time.Minute
 )
 
 func TestMain(m *testing.M) {

@@ -52,6 +52,7 @@ func (c *Client) Restart(ctx context.Context) error {
 		if !errors.Is(err, dlock.ErrUnavailable) {
 			return err
 		}
+		time.Sleep(100 * time.Millisecond)
 	}
 }
 
