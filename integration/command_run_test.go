@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os/exec"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -15,10 +14,10 @@ import (
 )
 
 // stubborn is a child that reports a TERM and ends, over a grandchild that
-// ignores it. Like every script here, it ends by itself at the latest when the
+// ignores it, in the process group that timeout makes. Like every script here, it ends by itself at the latest when the
 // test closes its input.
 const stubborn = `exec 3<&0
-sh -c 'trap "" TERM; echo grandchild=$$; read line <&3' &
+timeout 60 sh -c 'trap "" TERM; echo grandchild=$$; read line <&3' &
 trap 'echo got TERM; exit 0' TERM
 echo child=$$
 wait`
@@ -118,7 +117,7 @@ func (c cli) stragglers(t *testing.T) {
 	p.exits(t, 5)
 }
 
-// loss ends a hold in each way, and looks for the group as a rival is granted the lock.
+// loss ends a hold in each way, and looks for the command as a rival is granted the lock.
 func (c cli) loss(t *testing.T) {
 	signal := func(sig syscall.Signal) func(*testing.T, *invocation, *faultnet.Proxy) {
 		return func(t *testing.T, p *invocation, _ *faultnet.Proxy) { must(t, p.Process.Signal(sig)) }
@@ -140,15 +139,11 @@ func (c cli) loss(t *testing.T) {
 			rival := open(t, c.url).Mutex(name)
 			proxy, url := c.proxied(t, "ttl=3s", "grace=1s")
 			p := c.at(url).start(t, "run", tc.flag, name, "--", "sh", "-c", stubborn)
-			child, grandchild := p.out.pid(t, "child"), p.out.pid(t, "grandchild")
-			// Until dlock has run on after starting the command, its guard knows nothing.
-			sent := proxy.Traffic().Requests
-			await(t, "dlock speaks to the server again", func() bool { return proxy.Traffic().Requests > sent || name == "MaxHold" })
+			child, grandchild := p.out.pid(t, `\bchild`), p.out.pid(t, "grandchild")
 			tc.fault(t, p, proxy)
 
 			hold(t, rival)
-			// A stopped dlock reaps nobody. Otherwise the look need not wait for ps.
-			if tc.warned && syscall.Kill(-child, 0) == nil || processState(t, grandchild)+processState(t, child) != "" {
+			if syscall.Kill(child, 0) == nil || syscall.Kill(grandchild, 0) == nil {
 				t.Error("the command still runs beside its rival")
 			}
 			proxy.Heal()
@@ -160,21 +155,14 @@ func (c cli) loss(t *testing.T) {
 	}
 }
 
-// guardKilled covers "pkill -9 dlock", which takes the guard too.
+// guardKilled covers dlock and its guard being killed together.
 func (c cli) guardKilled(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("only Linux kills a child with its parent")
 	}
-	p := c.start(t, "run", "unguarded", "--", "sh", "-c", "echo child=$$; read line")
-	child := p.out.pid(t, "child")
-	children, err := exec.Command("ps", "-o", "pid=", "--ppid", strconv.Itoa(p.Process.Pid)).Output()
-	must(t, err)
-	others := slices.DeleteFunc(strings.Fields(string(children)), func(pid string) bool { return pid == strconv.Itoa(child) })
-	if len(others) != 1 {
-		t.Fatalf("beside the command, dlock has the children %v", others)
-	}
-	guard, err := strconv.Atoi(others[0])
-	must(t, err)
+	p := c.start(t, "run", "unguarded", "--", "sh", "-c", "echo child=$$ guard=$PPID; read line")
+	child, guard := p.out.pid(t, "child"), p.out.pid(t, "guard")
+	must(t, p.Process.Signal(syscall.SIGSTOP)) // so that it does not do the killing
 	must(t, syscall.Kill(guard, syscall.SIGKILL))
 	must(t, p.Process.Kill())
 	await(t, "the command is gone", func() bool { return processState(t, child) == "" })
@@ -183,10 +171,10 @@ func (c cli) guardKilled(t *testing.T) {
 // deleted covers the loss that leaves no grace period.
 func (c cli) deleted(t *testing.T) {
 	p := c.at(c.redis.URL("ttl=3s", "grace=1s")).start(t, "run", "deleted", "--", "sh", "-c", stubborn)
-	child, _ := p.out.pid(t, "child"), p.out.pid(t, "grandchild")
+	child, grandchild := p.out.pid(t, `\bchild`), p.out.pid(t, "grandchild")
 	c.run(t, 0, "break", "--force", "deleted")
 	p.exits(t, 76).says(t, "no longer on the server")
-	if syscall.Kill(-child, 0) == nil || strings.Contains(p.out.String(), "got TERM") {
-		t.Errorf("the group was not killed at once: %s", &p.out)
+	if syscall.Kill(child, 0) == nil || syscall.Kill(grandchild, 0) == nil || strings.Contains(p.out.String(), "got TERM") {
+		t.Errorf("the command was not killed at once: %s", &p.out)
 	}
 }

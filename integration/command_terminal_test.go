@@ -122,6 +122,36 @@ func (c cli) terminalJobs(t *testing.T) {
 	s.enter(t, "fg; echo code=$?\n", "code=76")
 }
 
+// terminalGroups has the command start process groups that the terminal does not signal.
+func (c cli) terminalGroups(t *testing.T) {
+	s := c.console(t, "bash", "--norc", "--noprofile", "--noediting", "-i")
+	s.expect(t, "prompt> ")
+	const job = `timeout 30 sh -c "echo child=\$\$; exec sleep 30"`
+
+	s.enter(t, "dlock run groups -- sh -c '"+job+" & read line'\n", `child=\d`)
+	child := s.pid(t, "child")
+	s.enter(t, ctrlZ, `(?s)Stopped.*prompt> `)
+	await(t, "the job is suspended", func() bool { return processState(t, child) == "T" })
+	s.enter(t, "fg\n", "dlock run")
+	await(t, "the job is resumed", func() bool { return processState(t, child) == "S" })
+	s.enter(t, ctrlC, "prompt> ")
+	if state := processState(t, child); state != "" {
+		t.Errorf("after Ctrl-C, the job is in state %q", state)
+	}
+
+	// Once the command's group is gone, Ctrl-C reaches the rest through dlock.
+	s.enter(t, "dlock run groups -- sh -c '"+job+" &'\n", `(?s)child=\d.*left running|left running.*child=\d`)
+	child = s.pid(t, "child")
+	s.enter(t, ctrlC, "prompt> ")
+	if state := processState(t, child); state != "" {
+		t.Errorf("after Ctrl-C, the straggler is in state %q", state)
+	}
+
+	// A shell that is killed leaves the terminal with its job.
+	s.enter(t, `sh -c 'dlock run --max-hold 1 groups -- bash --norc -ic "sleep 30; true"; echo step=$?; read line; echo "<$line>"'`+"\n", "step=76")
+	s.enter(t, "back\n", "<back>")
+}
+
 // terminalNoShell is "ssh -t host dlock run ...": nobody could resume a suspended job.
 func (c cli) terminalNoShell(t *testing.T) {
 	s := c.console(t, c.path, "run", "alone", "--", "sh", "-c", `trap 'echo resumed' CONT; echo ready; read line || read line; echo "<$line>"`)

@@ -28,15 +28,24 @@ type cli struct {
 	url   string
 }
 
-func TestCommand(t *testing.T) {
-	t.Parallel()
+// buildCommand builds the command as the module in dir has it. It takes this
+// test's own flags, so that the packages which they share are not compiled again.
+func buildCommand(t *testing.T, dir string) cli {
+	t.Helper()
 	c := cli{path: filepath.Join(t.TempDir(), "dlock")}
 	self, _ := debug.ReadBuildInfo()
 	race := slices.Contains(self.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
-	build := exec.CommandContext(t.Context(), "go", "build", "-race="+strconv.FormatBool(race), "-ldflags=-w", "-o", c.path, "github.com/dlock/dlock/cmd/dlock")
+	build := exec.CommandContext(t.Context(), "go", "build", "-race="+strconv.FormatBool(race), "-buildvcs=false", "-ldflags=-w", "-o", c.path, "./cmd/dlock")
+	build.Dir = dir
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
+	return c
+}
+
+func TestCommand(t *testing.T) {
+	t.Parallel()
+	c := buildCommand(t, "..")
 	c.redis = testbed.Run(t, testbed.Spec{Kind: testbed.Redis, Password: true})
 	c.url = c.redis.URL()
 
@@ -44,7 +53,9 @@ func TestCommand(t *testing.T) {
 		"ExitCodes": cli.exitCodes, "PassesThrough": cli.passesThrough, "Signals": cli.signals, "Modes": cli.modes,
 		"MinHold": cli.minHold, "Stragglers": cli.stragglers, "Loss": cli.loss, "Deleted": cli.deleted,
 		"GuardKilled": cli.guardKilled, "Inspect": cli.inspect, "Foreign": cli.foreign, "Secrets": cli.secrets,
-		"TerminalWait": cli.terminalWait, "TerminalJobs": cli.terminalJobs, "TerminalNoShell": cli.terminalNoShell,
+		"LateServer": cli.lateServer, "OnlyOwnMessages": cli.onlyOwnMessages,
+		"TerminalGroups": cli.terminalGroups,
+		"TerminalWait":   cli.terminalWait, "TerminalJobs": cli.terminalJobs, "TerminalNoShell": cli.terminalNoShell,
 		"DoctorRedis": cli.doctorRedis, "DoctorRedLock": cli.doctorRedLock, "DoctorSentinel": cli.doctorSentinel,
 		"DoctorCluster": cli.doctorCluster, "DoctorEtcd": cli.doctorEtcd, "DoctorZooKeeper": cli.doctorZooKeeper,
 	} {
@@ -112,7 +123,13 @@ type invocation struct {
 
 func (c cli) start(t *testing.T, args ...string) *invocation {
 	t.Helper()
-	p := &invocation{Cmd: exec.CommandContext(bounded(t), c.path, args...)}
+	return c.startProgram(t, c.path, args...)
+}
+
+// startProgram starts any program, with this dlock first on its PATH.
+func (c cli) startProgram(t *testing.T, program string, args ...string) *invocation {
+	t.Helper()
+	p := &invocation{Cmd: exec.CommandContext(bounded(t), program, args...)}
 	in, stdin, err := os.Pipe()
 	must(t, err)
 	defer in.Close()
@@ -196,9 +213,6 @@ func (c cli) exitCodes(t *testing.T) {
 		t.Errorf("with -E 0, a busy lock printed %q %q", &p.out, &p.err)
 	}
 	c.at("").run(t, 64, "run", "free", "--", "true").says(t, "DLOCK_URL")
-	down, url := c.proxied(t)
-	down.Refuse()
-	c.at(url).run(t, 69, "run", "free", "--", "true").says(t, "unavailable")
 }
 
 func (c cli) secrets(t *testing.T) {

@@ -79,10 +79,13 @@ func exit(err error) {
 		f = &failure{exitUsage, fmt.Errorf("%s\nRun 'dlock help' for usage", redact(strings.TrimSpace(err.Error())))}
 	}
 	if f.err != nil {
-		say("%s", strings.Replace(f.err.Error(), "dlock: ", "", 1))
+		say("%s", reason(f.err))
 	}
 	os.Exit(f.code)
 }
+
+// reason is the text of err without the library's prefix, which say adds.
+func reason(err error) string { return strings.Replace(err.Error(), "dlock: ", "", 1) }
 
 // catch adds to c those of the signals that are not ignored. One that is, as
 // under nohup, stays so for the command too.

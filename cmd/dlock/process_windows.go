@@ -36,6 +36,8 @@ func supervise(cmd *exec.Cmd, lease *dlock.Lease, _ time.Duration, signals chan 
 	}
 }
 
+func keepIgnored() {}
+
 func cancels(os.Signal) bool { return true }
 
 func (*interruption) raise() {}

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -31,6 +32,8 @@ type runner struct {
 	wait, minHold, maxHold duration
 	busyCode               uint8
 	permits                int
+
+	complaints throttle
 }
 
 func newRun() *cobra.Command {
@@ -41,8 +44,9 @@ func newRun() *cobra.Command {
 		Long: `Run a command under a lock, as flock does on one machine.
 
 No shell is involved. The command gets DLOCK_NAME and the fencing token
-DLOCK_TOKEN. The lock is held until its whole process group has ended. If the
-lock is lost, the group gets TERM, then KILL, before anyone else is granted it.
+DLOCK_TOKEN. The lock is held until everything that it started has ended, except
+what it started with setsid. If the lock is lost, they all get TERM, then KILL,
+before anyone else is granted it.
 
 A DURATION is a number of seconds, or has units: 0.5, 90s, 1h30m.
 
@@ -94,7 +98,8 @@ func (r *runner) parse(cmd *cobra.Command, args []string) error {
 }
 
 func (r *runner) run(_ *cobra.Command, u *backend.URL, _ []string) error {
-	if _, err := exec.LookPath(r.argv[0]); err != nil { // before a long wait, not after it
+	deadline := time.Now().Add(r.wait.value)
+	if _, err := r.command(); err != nil { // before a long wait, not after it
 		return cannotRun(err)
 	}
 	// The arguments stay out of the label, since they can hold secrets.
@@ -103,9 +108,10 @@ func (r *runner) run(_ *cobra.Command, u *backend.URL, _ []string) error {
 	var s *session
 	var lease *dlock.Lease
 	signals := catchEndings()
+	catch(make(chan os.Signal, 1), syscall.SIGPIPE) // a message that nobody reads must not end the run
 	err := untilSignal(signals, func(ctx context.Context) (err error) {
-		if s, err = connect(ctx, u, dlock.WithLabel(label)); err == nil {
-			lease, err = r.acquire(ctx, s.Client)
+		if s, err = connectBy(ctx, deadline, r.sayWhy, u, dlock.WithLabel(label)); err == nil {
+			lease, err = r.acquire(ctx, s.Client, deadline)
 		}
 		return err
 	})
@@ -118,13 +124,32 @@ func (r *runner) run(_ *cobra.Command, u *backend.URL, _ []string) error {
 	if err == nil {
 		err = r.hold(lease, s.info.GracePeriod(), signals)
 	}
-	if lost := lease.Unlock(); lost != nil {
-		return fmt.Errorf("%s: %w", plain(r.name), lost)
+	switch failed := lease.Unlock(); {
+	case errors.Is(failed, dlock.ErrLost):
+		return fmt.Errorf("%s: %w", plain(r.name), failed)
+	case failed != nil: // the work was done under the lock, so its exit code stands
+		say("releasing %s: %s", plain(r.name), reason(failed))
 	}
 	return err
 }
 
-func (r *runner) acquire(ctx context.Context, c *dlock.Client) (*dlock.Lease, error) {
+// command looks the program up as a shell does, so "." in PATH counts.
+func (r *runner) command() (*exec.Cmd, error) {
+	path, err := exec.LookPath(r.argv[0])
+	if err != nil && !errors.Is(err, exec.ErrDot) {
+		return nil, err
+	}
+	return &exec.Cmd{Path: path, Args: r.argv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}, nil
+}
+
+// sayWhy tells of an error that the wait goes on after.
+func (r *runner) sayWhy(err error) {
+	if r.complaints.allow() {
+		say("still trying for %s: %s", plain(r.name), reason(err))
+	}
+}
+
+func (r *runner) acquire(ctx context.Context, c *dlock.Client, deadline time.Time) (*dlock.Lease, error) {
 	if isTerminal(os.Stderr) {
 		waiting, stop := context.WithCancel(ctx)
 		var notice sync.WaitGroup
@@ -132,7 +157,7 @@ func (r *runner) acquire(ctx context.Context, c *dlock.Client) (*dlock.Lease, er
 		defer notice.Wait()
 		defer stop()
 	}
-	lease, err := r.locker(c).Lock(ctx)
+	lease, err := r.locker(c, deadline).Lock(ctx)
 	switch {
 	case errors.Is(err, dlock.ErrBusy) && r.busyCode == 0:
 		return nil, &failure{}
@@ -142,10 +167,10 @@ func (r *runner) acquire(ctx context.Context, c *dlock.Client) (*dlock.Lease, er
 	return lease, err
 }
 
-func (r *runner) locker(c *dlock.Client) dlock.Locker {
+func (r *runner) locker(c *dlock.Client, deadline time.Time) dlock.Locker {
 	var opts []dlock.LockOption
 	if r.nonblock || r.wait.given {
-		opts = append(opts, dlock.MaxWait(r.wait.value))
+		opts = append(opts, dlock.MaxWait(max(time.Until(deadline), 0))) // connecting was part of the wait
 	}
 	if r.maxHold.given {
 		opts = append(opts, dlock.MaxHold(r.maxHold.value))
@@ -178,8 +203,10 @@ func (r *runner) sayWhoHolds(ctx context.Context, c *dlock.Client) {
 // hold runs the command, and returns when the lock may be released.
 func (r *runner) hold(lease *dlock.Lease, grace time.Duration, signals chan os.Signal) error {
 	earliest := time.After(r.minHold.value)
-	cmd := exec.Command(r.argv[0], r.argv[1:]...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	cmd, err := r.command() // again, since the last holder may have moved it
+	if err != nil {
+		return cannotRun(err)
+	}
 	cmd.Env = append(os.Environ(), "DLOCK_NAME="+r.name, fmt.Sprint("DLOCK_TOKEN=", lease.Token()))
 	end, err := supervise(cmd, lease, grace, signals)
 	if err != nil {

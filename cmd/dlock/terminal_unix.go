@@ -4,7 +4,6 @@ package main
 
 import (
 	"os"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -17,6 +16,7 @@ type terminal struct {
 	// Otherwise it gets it when it asks, since a pager in the same pipeline may
 	// need it more.
 	interactive bool
+	lent        bool // dlock has given the foreground away, and not taken it back
 }
 
 func openTerminal() *terminal {
@@ -24,23 +24,16 @@ func openTerminal() *terminal {
 	if err != nil {
 		return &terminal{}
 	}
-	return &terminal{file, isTerminal(os.Stdin) && isTerminal(os.Stdout)}
+	return &terminal{file: file, interactive: isTerminal(os.Stdin) && isTerminal(os.Stdout)}
 }
 
 func (t *terminal) close() { _ = t.file.Close() }
 
-// offer makes a command start in the foreground, if that is dlock's to give.
-func (t *terminal) offer(attr *syscall.SysProcAttr) {
-	if t.interactive && t.heldBy(ownGroup()) {
-		attr.Foreground, attr.Ctty = true, int(t.file.Fd())
-	}
-}
-
-// withdraw undoes offer for a command that failed to start.
-func (t *terminal) withdraw(attr *syscall.SysProcAttr) {
-	if attr.Foreground {
-		t.setForeground(ownGroup())
-	}
+// offer reports whether the command is to start in the foreground, which it does
+// if that is dlock's to give.
+func (t *terminal) offer() bool {
+	t.lent = t.interactive && t.heldBy(ownGroup())
+	return t.lent
 }
 
 func (t *terminal) giveTo(g group) bool { return t.heldBy(ownGroup()) && t.setForeground(g) }
@@ -51,16 +44,33 @@ func (t *terminal) takeFrom(g group) {
 	}
 }
 
+// reclaim takes the terminal back from a group that has ended. That need not be
+// the one that it was lent to: a shell passes it on to its jobs.
+func (t *terminal) reclaim() {
+	if g, ok := t.foreground(); ok && t.lent && !g.alive() {
+		t.setForeground(ownGroup())
+	}
+}
+
 func (t *terminal) heldBy(g group) bool {
+	holder, ok := t.foreground()
+	return ok && holder == g
+}
+
+func (t *terminal) foreground() (group, bool) {
 	if t.file == nil {
-		return false
+		return 0, false
 	}
 	id, err := unix.IoctlGetInt(int(t.file.Fd()), unix.TIOCGPGRP)
-	return err == nil && group(id) == g
+	return group(id), err == nil
 }
 
 func (t *terminal) setForeground(g group) bool {
-	return unix.IoctlSetPointerInt(int(t.file.Fd()), unix.TIOCSPGRP, int(g)) == nil
+	if unix.IoctlSetPointerInt(int(t.file.Fd()), unix.TIOCSPGRP, int(g)) != nil {
+		return false
+	}
+	t.lent = g != ownGroup()
+	return true
 }
 
 func ownGroup() group {

@@ -1,0 +1,11 @@
+//go:build unix && !cgo
+
+package main
+
+import (
+	"os/signal"
+	"syscall"
+)
+
+// ignoredAtStart knows of HUP and INT only: the runtime tells of no others.
+func ignoredAtStart(s syscall.Signal) bool { return signal.Ignored(s) }

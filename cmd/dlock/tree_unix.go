@@ -1,0 +1,115 @@
+//go:build unix
+
+package main
+
+import (
+	"errors"
+	"slices"
+	"syscall"
+	"time"
+)
+
+// A tree is looked at this often once it has outlived the command: soon at
+// first, then more slowly. Only a poll shows that a process has called setsid.
+const (
+	firstPoll = 5 * time.Millisecond
+	lastPoll  = 200 * time.Millisecond
+)
+
+// A group is a process group, known by the pid of its leader.
+type group int
+
+// signal has no use for an error: alive says whether it worked.
+func (g group) signal(s syscall.Signal) {
+	if g > 1 { // to kill(2), 0 and 1 would mean far more than one group
+		_ = syscall.Kill(-int(g), s)
+	}
+}
+
+func (g group) alive() bool { return g > 1 && !errors.Is(syscall.Kill(-int(g), 0), syscall.ESRCH) }
+
+// A process is one member of the caller's session.
+type process struct {
+	pid, parent int
+	group       group
+	zombie      bool
+	descendant  bool // of the caller
+}
+
+// A tree is everything that a command has started, less what has left the
+// session with setsid. One goroutine uses it, and it alone waits for children.
+type tree struct {
+	// group is the command's own. It is zero once it has been seen empty, since
+	// the kernel may then give its number to a stranger.
+	group group
+	// adopts means that the command's orphans become children of this process,
+	// and that it has no descendant from elsewhere. Otherwise only the group is known.
+	adopts bool
+}
+
+func (t *tree) session() []process {
+	if !t.adopts {
+		return nil
+	}
+	return sessionProcesses()
+}
+
+func (t *tree) signal(s syscall.Signal) { t.signalExcept(0, s) }
+
+// signalExcept sends s once to each process outside one group. It prefers whole
+// groups, which no fork can slip out of, but spares a stranger whose group a
+// descendant has joined.
+func (t *tree) signalExcept(except group, s syscall.Signal) {
+	processes := t.session()
+	mixed := map[group]bool{t.group: false}
+	for _, p := range processes {
+		mixed[p.group] = mixed[p.group] || !p.descendant
+	}
+	delete(mixed, except)
+	for g, spare := range mixed {
+		if !spare {
+			g.signal(s)
+		}
+	}
+	for _, p := range processes {
+		if p.descendant && mixed[p.group] {
+			_ = syscall.Kill(p.pid, s) // it may have ended
+		}
+	}
+}
+
+// alive reports whether any process is left.
+//
+// A process can fork and end while the list is read, so that its child is not on
+// it. But the oldest ancestor of that child is a child of this process, and
+// stays listed until reap is called. That is why such a zombie counts.
+func (t *tree) alive() bool {
+	if t.group.alive() {
+		return true
+	}
+	t.group = 0
+	self := syscall.Getpid()
+	return slices.ContainsFunc(t.session(), func(p process) bool { return p.descendant && (!p.zombie || p.parent == self) })
+}
+
+// destroy kills until nothing is left, and passes on what reap finds meanwhile.
+func (t *tree) destroy(changed func(pid int, status syscall.WaitStatus)) {
+	for pause := firstPoll; t.alive(); pause = min(2*pause, lastPoll) {
+		t.signal(syscall.SIGKILL)
+		time.Sleep(pause)
+		reap(changed)
+	}
+}
+
+// reap collects the children that have ended or stopped, without waiting, and
+// reports whether this process has any left.
+func reap(changed func(pid int, status syscall.WaitStatus)) (more bool) {
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG|syscall.WUNTRACED, nil)
+		if pid <= 0 {
+			return !errors.Is(err, syscall.ECHILD)
+		}
+		changed(pid, status)
+	}
+}
