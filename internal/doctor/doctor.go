@@ -14,8 +14,8 @@ import (
 	"github.com/dlock/dlock/backend"
 )
 
-// patience is what each server gets to answer.
-const patience = 3 * time.Second
+// answerTime is what each server gets to answer.
+const answerTime = 3 * time.Second
 
 // Severity says how bad a finding is.
 type Severity string
@@ -88,7 +88,7 @@ func (e *exam) clamped(asked, granted time.Duration, fix string) {
 
 // askAll asks the servers at once, and returns the answers that came, in order.
 func askAll[T any](ctx context.Context, e *exam, what string, addrs []string, ask func(context.Context, string) (T, error)) (answers []T) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, answerTime)
 	defer cancel()
 	all, errs := make([]T, len(addrs)), make([]error, len(addrs))
 	var asking sync.WaitGroup
