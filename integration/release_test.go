@@ -1,0 +1,207 @@
+package integration_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/dlock/dlock/integration/testbed"
+)
+
+// TestMixedReleases has the command of the last release and today's share names,
+// as they do during a rolling upgrade. Each case runs with the roles both ways.
+func TestMixedReleases(t *testing.T) {
+	t.Parallel()
+	locate := exec.CommandContext(t.Context(), "../scripts/released.sh")
+	locate.Stderr = os.Stderr
+	dir, err := locate.Output()
+	must(t, err)
+	released, current := buildCommand(t, strings.TrimSpace(string(dir))), buildCommand(t, "..")
+
+	for name, spec := range map[string]testbed.Spec{
+		"Redis":     {Kind: testbed.Redis},
+		"RedLock":   {Kind: testbed.RedLock, Nodes: 3, Fsync: true},
+		"Etcd":      {Kind: testbed.Etcd},
+		"ZooKeeper": {Kind: testbed.ZooKeeper, Config: []string{"maxSessionTimeout=300000"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := testbed.Run(t, spec)
+			// No renewal falls within a wait of the test, so only a notification can wake a waiter.
+			url := s.URL("ttl=5m")
+			t.Run("Contend", func(t *testing.T) { contend(t, released.at(url), current.at(url)) })
+			for way, m := range map[string]mixed{
+				"ReleasedHolds": {released.at(url), current.at(url), s},
+				"CurrentHolds":  {current.at(url), released.at(url), s},
+			} {
+				t.Run(way, func(t *testing.T) {
+					t.Parallel()
+					m.handOver(t)
+					m.breaks(t)
+				})
+			}
+		})
+	}
+}
+
+// In a mixed pair, one release holds a name and the other wants it.
+type mixed struct {
+	holder, rival cli
+	setup         *testbed.Setup
+}
+
+// keep takes a lock until the returned command's input is closed.
+func (c cli) keep(t *testing.T, args ...string) *invocation {
+	t.Helper()
+	return c.start(t, slices.Concat([]string{"run"}, args, []string{"--", "sh", "-c", `echo "token=$DLOCK_TOKEN"; exec cat`})...)
+}
+
+func (p *invocation) granted(t *testing.T) (token int64) {
+	t.Helper()
+	token, err := strconv.ParseInt(p.out.expect(t, `token=(\d+)\n`), 10, 64)
+	must(t, err)
+	return token
+}
+
+func (p *invocation) release(t *testing.T) {
+	t.Helper()
+	must(t, p.stdin.Close())
+	p.exits(t, 0)
+}
+
+type shownEntry struct {
+	Mode, Label string
+	Token       int64
+	PID         int
+	Foreign     bool
+}
+
+type shownLock struct{ Holders, Waiters []shownEntry }
+
+func (c cli) show(t *testing.T, name string) (lock shownLock) {
+	t.Helper()
+	must(t, json.Unmarshal([]byte(c.run(t, 0, "show", "--json", name).out.String()), &lock))
+	return lock
+}
+
+// waitsBehind starts a waiter, and returns once the other release has seen it wait.
+func (c cli) waitsBehind(t *testing.T, other cli, kind testbed.Kind, name string, flags ...string) *invocation {
+	t.Helper()
+	p := c.keep(t, append(flags, name)...)
+	if kind == testbed.RedLock { // it keeps no queue to show, so this time only makes a wait likely
+		time.Sleep(500 * time.Millisecond)
+	} else {
+		await(t, "the waiter is in the queue", func() bool {
+			return slices.ContainsFunc(other.show(t, name).Waiters, func(e shownEntry) bool { return e.PID == p.Process.Pid })
+		})
+	}
+	if out := p.out.String(); out != "" {
+		t.Fatalf("granted beside a holder of the other release: %s", out)
+	}
+	return p
+}
+
+// handOver passes a name from a writer to a writer, to readers, and to a writer.
+func (m mixed) handOver(t *testing.T) {
+	name, kind := t.Name(), m.setup.Spec.Kind
+	first := m.holder.keep(t, name)
+	firstToken := first.granted(t)
+	m.rival.run(t, 75, "run", "-n", name, "--", "true")
+	m.rival.run(t, 75, "run", "-n", "-s", name, "--", "true")
+	want := shownEntry{Mode: "write", Label: "sh", Token: firstToken, PID: first.Process.Pid}
+	if got := m.rival.show(t, name).Holders; !slices.Equal(got, []shownEntry{want}) {
+		t.Errorf("the other release shows %+v, want %+v", got, want)
+	}
+	m.rival.run(t, 0, "ls").says(t, name)
+
+	second := m.rival.waitsBehind(t, m.holder, kind, name)
+	first.release(t)
+	secondToken := second.granted(t)
+
+	reader := m.holder.waitsBehind(t, m.rival, kind, name, "-s")
+	second.release(t)
+	readToken := reader.granted(t)
+	beside := m.rival.keep(t, "-n", "-s", name)
+	besideToken := beside.granted(t)
+	beside.release(t)
+	m.rival.run(t, 75, "run", "-n", name, "--", "true")
+
+	last := m.rival.waitsBehind(t, m.holder, kind, name)
+	reader.release(t)
+	lastToken := last.granted(t)
+	last.release(t)
+
+	if secondToken <= firstToken || min(readToken, besideToken) < secondToken || lastToken <= max(readToken, besideToken) {
+		t.Errorf("the tokens were: write %d, write %d, read %d and %d, write %d", firstToken, secondToken, readToken, besideToken, lastToken)
+	}
+}
+
+// breaks wants a holder to learn of a break, safe or forced, by the other release.
+func (m mixed) breaks(t *testing.T) {
+	url := m.setup.URL("ttl=6s", "grace=1s")
+	holder, rival := m.holder.at(url), m.rival.at(url)
+	safe, forced := t.Name()+"/safe", t.Name()+"/forced"
+	broken, deleted := holder.keep(t, safe), holder.keep(t, "-s", forced)
+	broken.granted(t)
+	deleted.granted(t)
+	rival.run(t, 0, "break", "--force", forced)
+	rival.run(t, 0, "break", safe)
+	broken.exits(t, 76).says(t, "it was broken")
+	deleted.exits(t, 76).says(t, "no longer on the server")
+	rival.run(t, 0, "run", "-w", "10", safe, "--", "true")
+}
+
+// contend has writers and readers of both releases race for one name. Each logs
+// its entry and its exit, so the log shows every overlap and the order of the tokens.
+func contend(t *testing.T, releases ...cli) {
+	const rounds = 3
+	log := filepath.Join(t.TempDir(), "log")
+	const script = `for i in $(seq "$3"); do
+	dlock run $1 contended -- sh -c 'echo "in $0 $DLOCK_TOKEN" >>"$1"; sleep 0.05; echo "out $0 $DLOCK_TOKEN" >>"$1"' "$0" "$2" || exit
+done`
+	var workers []*invocation
+	for _, c := range releases {
+		for mode, flag := range map[string]string{"write": "", "read": "-s"} {
+			workers = append(workers, c.startProgram(t, "sh", "-c", script, mode, flag, log, strconv.Itoa(rounds)))
+		}
+	}
+	for _, w := range workers {
+		w.exits(t, 0)
+	}
+
+	text, err := os.ReadFile(log)
+	must(t, err)
+	inside, entries := map[string]int{}, 0
+	var highest, highestWrite int64
+	for line := range strings.Lines(string(text)) {
+		var way, mode string
+		var token int64
+		_, err := fmt.Sscan(line, &way, &mode, &token)
+		must(t, err)
+		if way == "out" {
+			inside[mode]--
+			continue
+		}
+		if inside["write"] > 0 || mode == "write" && inside["read"] > 0 {
+			t.Fatalf("%q is beside a rival:\n%s", line, text)
+		}
+		if token < highestWrite || mode == "write" && token <= highest {
+			t.Fatalf("the token of %q is too low:\n%s", line, text)
+		}
+		inside[mode]++
+		entries++
+		if highest = max(highest, token); mode == "write" {
+			highestWrite = token
+		}
+	}
+	if entries != rounds*len(workers) {
+		t.Errorf("there were %d holds, want %d", entries, rounds*len(workers))
+	}
+}
