@@ -2,6 +2,7 @@ package memory
 
 import (
 	"slices"
+	"sort"
 	"sync"
 	"time"
 
@@ -11,15 +12,20 @@ import (
 // shared holds every named store, so that an unused name costs nothing.
 var shared = newStore()
 
-// A store plays the server. Its methods need mu, except for change.
+// A store plays the server.
 type store struct {
 	mu      sync.Mutex
-	queues  map[key][]backend.Ticket
-	entries map[string]*entry // by ticket ID
+	queues  map[key][]backend.Ticket // holders, then waiters
+	entries map[string]*entry        // by ticket ID
 	token   int64
 }
 
-type key struct{ space, name string }
+type space struct{ store, bubble string }
+
+type key struct {
+	space space
+	name  string
+}
 
 type entry struct {
 	backend.State
@@ -37,21 +43,21 @@ func index(queue []backend.Ticket, id string) int {
 	return slices.IndexFunc(queue, func(t backend.Ticket) bool { return t.ID == id })
 }
 
-// find returns a live entry. It reads the clock because a timer can run late.
-func (s *store) find(id string) *entry {
+// findLocked returns a live entry. It reads the clock because a timer can run late.
+func (s *store) findLocked(id string) *entry {
 	e := s.entries[id]
 	if e != nil && !time.Now().Before(e.Until) {
-		s.drop(e)
+		s.dropLocked(e)
 		return nil
 	}
 	return e
 }
 
-// change applies fn to a live entry, and returns the status that it had.
+// change applies fn, with mu held, to a live entry, and returns the status that it had.
 func (s *store) change(id string, fn func(*entry)) backend.Status {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	e := s.find(id)
+	e := s.findLocked(id)
 	if e == nil {
 		return backend.Gone
 	}
@@ -60,8 +66,8 @@ func (s *store) change(id string, fn func(*entry)) backend.Status {
 	return status
 }
 
-func (s *store) add(k key, t backend.Ticket) (*entry, error) {
-	if _, err := t.Blockers(s.queues[k]); err != nil {
+func (s *store) addLocked(k key, t backend.Ticket) (*entry, error) {
+	if _, err := blockers(t, s.queues[k]); err != nil {
 		return nil, err
 	}
 	s.token++
@@ -73,11 +79,11 @@ func (s *store) add(k key, t backend.Ticket) (*entry, error) {
 	}
 	s.entries[t.ID] = e
 	s.queues[k] = append(s.queues[k], t)
-	s.admit(k)
+	s.admitLocked(k)
 	return e, nil
 }
 
-func (s *store) extend(e *entry, ttl time.Duration) backend.State {
+func (s *store) extendLocked(e *entry, ttl time.Duration) backend.State {
 	e.Until = time.Now().Add(ttl)
 	if e.lapse != nil {
 		e.lapse.Reset(ttl)
@@ -87,7 +93,7 @@ func (s *store) extend(e *entry, ttl time.Duration) backend.State {
 	return e.State
 }
 
-func (s *store) drop(e *entry) {
+func (s *store) dropLocked(e *entry) {
 	e.lapse.Stop()
 	if e.Status == backend.Waiting {
 		close(e.settled)
@@ -95,26 +101,35 @@ func (s *store) drop(e *entry) {
 	e.Status = backend.Gone
 	delete(s.entries, e.id)
 
-	i := index(s.queues[e.key], e.id)
-	s.queues[e.key] = slices.Delete(s.queues[e.key], i, i+1)
+	queue := s.queues[e.key]
+	i := index(queue, e.id)
+	copy(queue[1:], queue[:i]) // the front moves, since most tickets leave from there
+	s.queues[e.key] = queue[1:]
 	if len(s.queues[e.key]) == 0 {
 		delete(s.queues, e.key)
 	}
-	s.admit(e.key)
+	s.admitLocked(e.key)
 }
 
-// admit grants the lock to the waiters that nothing blocks.
-func (s *store) admit(k key) {
+// admitLocked grants the lock to the waiters that nothing blocks.
+func (s *store) admitLocked(k key) {
 	queue := s.queues[k]
-	for i, t := range queue {
-		e := s.entries[t.ID]
-		if e.Status != backend.Waiting {
-			continue
-		}
-		if blockers, err := t.Blockers(queue[:i]); err != nil || len(blockers) > 0 {
+	first := sort.Search(len(queue), func(i int) bool { return s.entries[queue[i].ID].Status == backend.Waiting })
+	for i := first; i < len(queue); i++ {
+		if ahead, err := blockers(queue[i], queue[:i]); err != nil || len(ahead) > 0 {
 			return
 		}
+		e := s.entries[queue[i].ID]
 		e.Status = backend.Held
 		close(e.settled)
 	}
+}
+
+// blockers spares a crowd of readers a walk each through all the others. Holders
+// have one mode, so the last speaks for them all; only permits must be counted.
+func blockers(t backend.Ticket, ahead []backend.Ticket) ([]backend.Ticket, error) {
+	if t.Mode != backend.Permit {
+		ahead = ahead[max(len(ahead)-1, 0):]
+	}
+	return t.Blockers(ahead)
 }
