@@ -1,11 +1,3 @@
-// Package backend is the contract between dlock and a store. Programs that
-// only take locks need it for nothing but [Settings].
-//
-// A store keeps one queue of leased tickets for each name. A ticket holds the
-// lock when nothing ahead of it conflicts with it. Retries, renewal, deadlines,
-// clean-up and re-entry are dlock's work, not the backend's.
-//
-// Package memory is the smallest backend, and package conformance tests one.
 package backend
 
 import (
@@ -40,26 +32,29 @@ type Backend interface {
 	// Wait follows an Enqueue that reported Waiting. It blocks until something
 	// since that Enqueue may have let t in, such as a ticket ahead being removed
 	// or lapsing. It reports Held if it knows so. After any other result dlock
-	// calls Enqueue again, so a wake-up without cause costs only time.
+	// calls Enqueue again, so a wake-up without cause costs only time. If many
+	// come in quick succession, dlock pauses between them.
 	Wait(ctx context.Context, t Ticket) (State, error)
 
 	// Renew extends the lease of each ticket, holding or waiting, and reports
 	// the states in the same order. It never brings back a lapsed ticket. It is
-	// also the net under notifications: it reports Gone for a ticket that was
+	// also the fallback for notifications: it reports Gone for a ticket that was
 	// deleted, and Held for a waiter whose wake-up was lost.
 	//
 	// With an error it may still return states, Unknown where it has none.
 	//
-	// dlock calls it every third of the TTL, even with no tickets. A backend
-	// whose tickets share one lease must use this beat to delete entries whose
+	// dlock calls it at least every third of the TTL, even with no tickets, and
+	// may split its tickets among several calls. A backend whose
+	// tickets share one lease must use this beat to delete entries whose
 	// Remove failed or came too early, since those never lapse by themselves.
 	Renew(ctx context.Context, tickets []Ticket) ([]State, error)
 
 	// Remove deletes t, and only t, and wakes the waiters that this lets in. It
 	// follows every Enqueue that may have stored something, failed ones too.
 	//
-	// It reports Gone if it knows that t had vanished before. If an earlier
-	// Remove of t may have been applied, dlock ignores that report.
+	// It reports Gone if it knows that t had vanished before. If another
+	// Remove of t has begun, dlock ignores that report. A [Permanent] error is
+	// reported to the caller of Unlock.
 	Remove(ctx context.Context, t Ticket) (Status, error)
 
 	// Close stops the backend's goroutines and closes the connections that it
@@ -131,9 +126,10 @@ type State struct {
 	Token int64
 
 	// Until is the time, on this process's clock, before which the store will
-	// not let the ticket lapse. Count it from when the request that proves it
-	// was sent, never from the reply. Zero means no new proof: an earlier one
-	// still counts.
+	// not let the ticket lapse. Count it from when the request that confirms it
+	// was sent, never from the reply. Zero means no news: the earlier one still
+	// counts, even one from when the ticket was waiting. So Wait may report Held
+	// without it only if a grant leaves the ticket's expiry as it was.
 	Until time.Time
 }
 

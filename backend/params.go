@@ -1,12 +1,9 @@
 package backend
 
 import (
-	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net/url"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -91,56 +88,4 @@ func (u *URL) Int(param string) (int64, error) {
 		return 0, Permanent(fmt.Errorf("%s must be a whole number, zero or more", param))
 	}
 	return n, nil
-}
-
-// parseTLS turns TLS on for any tls parameter, so that a CA is never given and
-// then silently unused.
-func (u *URL) parseTLS() error {
-	param := func(key string) string { return strings.TrimSpace(u.Params[key]) }
-	given := func(key string) bool { _, ok := u.Params[key]; return ok }
-	on := u.Scheme == "rediss" || slices.ContainsFunc(tlsParams[1:], given)
-	if given("tls") {
-		asked, err := strconv.ParseBool(strings.ToLower(param("tls")))
-		if err != nil {
-			return errors.New("tls must be true or false")
-		}
-		if on && !asked {
-			return errors.New("tls=false contradicts the scheme or another tls parameter")
-		}
-		on = asked
-	}
-	if !on {
-		return nil
-	}
-
-	u.TLS = &tls.Config{MinVersion: tls.VersionTLS12, ServerName: param("tls_server_name")}
-	if given("tls_ca") {
-		pem, err := os.ReadFile(param("tls_ca"))
-		if err != nil {
-			return fmt.Errorf("tls_ca: %w", withoutPath(err))
-		}
-		u.TLS.RootCAs = x509.NewCertPool()
-		if !u.TLS.RootCAs.AppendCertsFromPEM(pem) {
-			return errors.New("tls_ca: the file has no PEM certificate")
-		}
-	}
-	if given("tls_cert") != given("tls_key") {
-		return errors.New("tls_cert and tls_key go together")
-	}
-	if given("tls_cert") {
-		cert, err := tls.LoadX509KeyPair(param("tls_cert"), param("tls_key"))
-		if err != nil {
-			return fmt.Errorf("tls_cert or tls_key: %w", withoutPath(err))
-		}
-		u.TLS.Certificates = []tls.Certificate{cert}
-	}
-	return nil
-}
-
-// withoutPath keeps a key that was pasted in place of its file name out of the error.
-func withoutPath(err error) error {
-	if pathErr, ok := errors.AsType[*os.PathError](err); ok {
-		return pathErr.Err
-	}
-	return err
 }

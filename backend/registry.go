@@ -48,6 +48,14 @@ var packageOf = map[string]string{
 	"zookeeper": "zookeeper", "zk": "zookeeper",
 }
 
+// meant has advice for the schemes that other tools use for dlock's backends.
+var meant = map[string]string{
+	"http": "etcd://", "https": "etcd:// with ?tls=true", "etcds": "etcd:// with ?tls=true", "etcd3": "etcd://",
+	"valkey": "redis://", "valkeys": "rediss://", "redis+tls": "rediss://", "memory": "mem://",
+	"sentinel": "redis+sentinel://", "redis-sentinel": "redis+sentinel://", "rediss+sentinel": "redis+sentinel:// with ?tls=true",
+	"redis-cluster": "redis+cluster://", "rediss+cluster": "redis+cluster:// with ?tls=true",
+}
+
 func lookup(scheme string) (Driver, error) {
 	registry.RLock()
 	defer registry.RUnlock()
@@ -58,6 +66,9 @@ func lookup(scheme string) (Driver, error) {
 	known := strings.Join(slices.Sorted(maps.Keys(registry.drivers)), ", ")
 	if pkg, ok := packageOf[scheme]; ok {
 		return Driver{}, fmt.Errorf("scheme %q needs import _ %q (known schemes: %s)", scheme, base+pkg, known)
+	}
+	if advice, ok := meant[scheme]; ok {
+		return Driver{}, fmt.Errorf("unknown scheme %q; you may mean %s (known schemes: %s)", scheme, advice, known)
 	}
 	return Driver{}, fmt.Errorf("unknown scheme %q (known schemes: %s; import _ %q brings all of dlock's)", scheme, known, base+"all")
 }

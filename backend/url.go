@@ -30,6 +30,9 @@ type URL struct {
 	Settings Settings
 	// TLS is nil unless a tls parameter asks for it. Without tls_server_name,
 	// its ServerName is empty: use the host that is dialled.
+	//
+	// Its callbacks read the certificate files again at each handshake, so use it
+	// whole, or a Clone. With tls_ca, VerifyConnection is what checks the server.
 	TLS *tls.Config
 	// Params holds the driver's own parameters.
 	Params map[string]string
@@ -37,6 +40,7 @@ type URL struct {
 	Dial DialFunc
 
 	driver Driver
+	ips    *serverIPs // nil unless TLS needs to know what is dialled
 }
 
 var (
@@ -44,18 +48,47 @@ var (
 	hostPattern   = regexp.MustCompile(`^[\pL\pN._-]+$`)
 )
 
+// mistakes are the usual ways to mistype a URL. They are looked for only in one
+// that is wrong, and their advice quotes nothing of it.
+var mistakes = []struct {
+	pattern *regexp.Regexp
+	advice  string
+}{
+	{regexp.MustCompile(`^["'<]`), "it starts with a quote or a bracket; leave those out"},
+	{regexp.MustCompile(`^\w+=`), "it starts with the name of a variable; give only the value"},
+	{regexp.MustCompile(`^\$|^[^/]*://([^/?]*@)?[^/?@]*[${][^/?@]*([/?][^@]*)?$`), "it has a variable that was not expanded"},
+	{regexp.MustCompile(`^[\w+]+:(/[^/]|\\)|^[\w+]+//`), "the scheme must be followed by ://, as in redis://localhost:6379"},
+	{regexp.MustCompile(`^[^/]*://([^/?]*@)?[^/?@]*[&=][^/?@]*$`), "the parameters must follow a ?, as in redis://localhost?ttl=10s"},
+}
+
+// innerScheme finds a host that has a scheme of its own, as etcd's tools write them.
+var innerScheme = regexp.MustCompile(`(?i)^([^?]*[,;@ ])?[a-z][a-z0-9+]*://`)
+
 // ParseURL parses a URL of a registered scheme. Its errors are [Permanent], and
 // quote no part that could be a password, however mistyped the URL is.
 func ParseURL(raw string) (*URL, error) {
-	u, err := parseURL(strings.TrimSpace(raw))
-	if err != nil {
-		return nil, Permanent(fmt.Errorf("bad URL: %w", err))
+	raw = strings.TrimSpace(raw)
+	u, err := parseURL(raw)
+	if err == nil {
+		return u, nil
 	}
-	return u, nil
+	for _, m := range mistakes {
+		if m.pattern.MatchString(raw) {
+			err = errors.New(m.advice)
+			break
+		}
+	}
+	return nil, Permanent(fmt.Errorf("bad URL: %w", err))
 }
 
 // Open opens the backend with the driver of the URL's scheme.
-func (u *URL) Open(ctx context.Context) (Backend, error) { return u.driver.Open(ctx, u) }
+func (u *URL) Open(ctx context.Context) (Backend, error) {
+	opened := *u
+	if u.ips != nil {
+		opened.Dial = u.ips.recording(u.Dial) // the caller may have replaced Dial
+	}
+	return u.driver.Open(ctx, &opened)
+}
 
 // String returns the scheme and the hosts, which are safe to log.
 func (u *URL) String() string { return u.Scheme + "://" + strings.Join(u.Hosts, ",") }
@@ -74,11 +107,18 @@ func parseURL(raw string) (*URL, error) {
 		return nil, err
 	}
 
+	if innerScheme.MatchString(rest) {
+		return nil, fmt.Errorf("a host has a scheme of its own, such as http://; write %s://host1,host2, and add ?tls=true in place of https", scheme)
+	}
+
 	// net/url refuses some host lists, so the authority is cut out first.
 	end := strings.IndexAny(rest+"/", "/?")
 	authority, tail := rest[:end], rest[end:]
 	if strings.Contains(tail, "@") || strings.Contains(rest, "#") {
 		return nil, errors.New("write / ? # @ in a password or a parameter as %2F %3F %23 %40")
+	}
+	if strings.HasPrefix(tail, "/,") {
+		return nil, errors.New("a host is followed by a slash; separate hosts with commas alone")
 	}
 	at := strings.LastIndex(authority, "@")
 	parsed, err := url.Parse("x://" + authority[:at+1] + "x" + tail)
@@ -133,6 +173,9 @@ func withPort(addr, defaultPort string) (string, error) {
 	host, port, err := net.SplitHostPort(addr)
 	if err != nil {
 		host = strings.TrimSuffix(strings.TrimPrefix(addr, "["), "]")
+	}
+	if _, notIP := netip.ParseAddr(host); err != nil && notIP != nil && strings.Count(addr, ":") > 1 {
+		return "", errors.New("has more than one colon; separate hosts with commas, put @ after a password, and / before a database")
 	}
 	if port == "" {
 		port = defaultPort

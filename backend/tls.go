@@ -1,0 +1,190 @@
+package backend
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+)
+
+// parseTLS turns TLS on for any tls parameter, so that a CA is never given and
+// then silently unused.
+func (u *URL) parseTLS() error {
+	param := func(key string) string { return strings.TrimSpace(u.Params[key]) }
+	given := func(key string) bool { _, ok := u.Params[key]; return ok }
+	on := u.Scheme == "rediss" || slices.ContainsFunc(tlsParams[1:], given)
+	if given("tls") {
+		asked, err := strconv.ParseBool(strings.ToLower(param("tls")))
+		if err != nil {
+			return errors.New("tls must be true or false")
+		}
+		if on && !asked {
+			return errors.New("tls=false contradicts the scheme or another tls parameter")
+		}
+		on = asked
+	}
+	if !on {
+		return nil
+	}
+
+	u.TLS = &tls.Config{MinVersion: tls.VersionTLS12, ServerName: param("tls_server_name")}
+	if given("tls_ca") {
+		if err := u.trust(param("tls_ca")); err != nil {
+			return fmt.Errorf("tls_ca: %w", withoutPath(err))
+		}
+	}
+	if given("tls_cert") != given("tls_key") {
+		return errors.New("tls_cert and tls_key go together")
+	}
+	if given("tls_cert") {
+		if err := u.present(param("tls_cert"), param("tls_key")); err != nil {
+			return fmt.Errorf("tls_cert or tls_key: %w", withoutPath(err))
+		}
+	}
+	return nil
+}
+
+// present makes each handshake show the certificate that is in the files then.
+func (u *URL) present(certFile, keyFile string) error {
+	current, err := reloading(func(read readFile) (*tls.Certificate, error) {
+		cert, certErr := read(certFile)
+		key, keyErr := read(keyFile)
+		if err := errors.Join(certErr, keyErr); err != nil {
+			return nil, err
+		}
+		pair, err := tls.X509KeyPair(cert, key) // fails for a new certificate beside the old key
+		return &pair, err
+	})
+	if err != nil {
+		return err
+	}
+	u.TLS.Certificates = []tls.Certificate{*current()}
+	u.TLS.GetClientCertificate = func(request *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		if pair := current(); request.SupportsCertificate(pair) == nil {
+			return pair, nil
+		}
+		return new(tls.Certificate), nil // none, as crypto/tls would choose
+	}
+	return nil
+}
+
+// trust makes each handshake check the server against the authorities that are
+// in the file then. crypto/tls has no hook for RootCAs, so its own check is
+// turned off, and VerifyConnection makes it instead.
+func (u *URL) trust(caFile string) error {
+	current, err := reloading(func(read readFile) (*x509.CertPool, error) {
+		pem, err := read(caFile)
+		roots := x509.NewCertPool()
+		if err == nil && !roots.AppendCertsFromPEM(pem) {
+			err = errors.New("the file has no PEM certificate")
+		}
+		return roots, err
+	})
+	if err != nil {
+		return err
+	}
+	ips := new(serverIPs)
+	if u.TLS.ServerName != "" {
+		ips.add(u.TLS.ServerName)
+	} else {
+		for _, addr := range u.Hosts {
+			ips.addHostOf(addr)
+		}
+		u.ips, u.Dial = ips, ips.recording(u.Dial)
+	}
+	u.TLS.RootCAs, u.TLS.InsecureSkipVerify = current(), true
+	u.TLS.VerifyConnection = func(state tls.ConnectionState) error {
+		chain := state.PeerCertificates // never empty on a client
+		opts := x509.VerifyOptions{DNSName: state.ServerName, Roots: current(), Intermediates: x509.NewCertPool()}
+		for _, cert := range chain[1:] {
+			opts.Intermediates.AddCert(cert)
+		}
+		_, err := chain[0].Verify(opts)
+		if err == nil && state.ServerName == "" {
+			err = ips.verify(chain[0])
+		}
+		if err != nil {
+			return &tls.CertificateVerificationError{UnverifiedCertificates: chain, Err: err}
+		}
+		return nil
+	}
+	return nil
+}
+
+// serverIPs are the IP addresses of a URL's servers: those that it lists, and
+// those that Sentinel or Cluster have sent the client to. crypto/tls tells
+// VerifyConnection a server's name, but not its address, so a server that is
+// reached by address must have a certificate for one of these.
+type serverIPs struct{ set sync.Map }
+
+func (s *serverIPs) add(host string) {
+	if ip, err := netip.ParseAddr(strings.Trim(host, "[]")); err == nil {
+		s.set.Store(ip.WithZone("").String(), nil)
+	}
+}
+
+func (s *serverIPs) addHostOf(addr string) {
+	host, _, _ := net.SplitHostPort(addr)
+	s.add(host)
+}
+
+func (s *serverIPs) recording(dial DialFunc) DialFunc {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		s.addHostOf(addr)
+		return dial(ctx, network, addr)
+	}
+}
+
+func (s *serverIPs) verify(cert *x509.Certificate) error {
+	err := errors.New("no server name is known to check the certificate against")
+	for ip := range s.set.Range {
+		if err = cert.VerifyHostname(ip.(string)); err == nil {
+			break
+		}
+	}
+	return err
+}
+
+type readFile = func(name string) ([]byte, error)
+
+// reloading calls load now, and again at each call of current. While the files
+// are missing or half written, current returns what they last held.
+func reloading[T any](load func(readFile) (*T, error)) (current func() *T, err error) {
+	first, err := load(os.ReadFile)
+	var last atomic.Pointer[T]
+	last.Store(first)
+	return func() *T {
+		if fresh, err := load(readWhole); err == nil {
+			last.Store(fresh)
+		}
+		return last.Load()
+	}, err
+}
+
+// readWhole refuses a file that ends inside a PEM block. The parsers would take
+// the blocks before it for the whole chain.
+func readWhole(name string) ([]byte, error) {
+	pem, err := os.ReadFile(name)
+	if bytes.Count(pem, []byte("-----BEGIN")) != bytes.Count(pem, []byte("-----END")) {
+		err = errors.New("the file is half written")
+	}
+	return pem, err
+}
+
+// withoutPath keeps a key that was pasted in place of its file name out of the error.
+func withoutPath(err error) error {
+	if pathErr, ok := errors.AsType[*os.PathError](err); ok {
+		return pathErr.Err
+	}
+	return err
+}

@@ -1,0 +1,153 @@
+package backend_test
+
+import (
+	"context"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"net"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/dlock/dlock/backend"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// An identity is a self-signed certificate, and so its own authority.
+type identity struct{ cert, key []byte }
+
+func newIdentity(name string) identity {
+	public, private, _ := ed25519.GenerateKey(nil)
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotAfter: time.Now().Add(time.Hour), DNSNames: []string{name}}
+	if ip := net.ParseIP(name); ip != nil {
+		template.DNSNames, template.IPAddresses = nil, []net.IP{ip}
+	}
+	return identity{
+		pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: must(x509.CreateCertificate(rand.Reader, template, template, public, private))}),
+		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(private))}),
+	}
+}
+
+// handshake uses config as a driver does, and returns the name of the client that the server saw.
+func handshake(config *tls.Config, host string, server identity) (client string, err error) {
+	near, far := net.Pipe()
+	seen := make(chan string)
+	go func() {
+		defer close(seen)
+		pair := must(tls.X509KeyPair(server.cert, server.key))
+		conn := tls.Server(far, &tls.Config{Certificates: []tls.Certificate{pair}, ClientAuth: tls.RequestClientCert, SessionTicketsDisabled: true})
+		if conn.Handshake() == nil && len(conn.ConnectionState().PeerCertificates) > 0 {
+			seen <- conn.ConnectionState().PeerCertificates[0].Subject.CommonName
+		}
+	}()
+	if config = config.Clone(); config.ServerName == "" {
+		config.ServerName = host
+	}
+	err = tls.Client(near, config).Handshake()
+	_ = near.Close()
+	return <-seen, err
+}
+
+type files struct {
+	*testing.T
+	dir string
+}
+
+func (f files) write(name string, data []byte) string {
+	path := filepath.Join(f.dir, name)
+	if err := os.WriteFile(path, data, 0o600); err != nil {
+		f.Fatal(err)
+	}
+	return "&" + name + "=" + url.QueryEscape(path)
+}
+
+func TestTLSFilesAreReadAtEachHandshake(t *testing.T) {
+	f := files{t, t.TempDir()}
+	oldServer, newServer, oldClient, newClient := newIdentity("h"), newIdentity("h"), newIdentity("old"), newIdentity("new")
+	u := must(backend.ParseURL("net://h?tls=true" + f.write("tls_ca", oldServer.cert) + f.write("tls_cert", oldClient.cert) + f.write("tls_key", oldClient.key)))
+	if u.TLS.RootCAs == nil || len(u.TLS.Certificates) != 1 {
+		t.Error("a driver that reads the fields finds them empty")
+	}
+	bundle := slices.Concat(newServer.cert, oldServer.cert)
+	for _, step := range []struct {
+		what, file string
+		data       []byte
+		server     identity
+		want       string // the client that the server sees; none if it is refused
+	}{
+		{"no change", "tls_ca", oldServer.cert, oldServer, "old"},
+		{"a server of another authority", "tls_ca", oldServer.cert, newServer, ""},
+		{"an empty certificate file", "tls_cert", nil, oldServer, "old"},
+		{"a new certificate beside the old key", "tls_cert", newClient.cert, oldServer, "old"},
+		{"half a key", "tls_key", newClient.key[:50], oldServer, "old"},
+		{"a new pair", "tls_key", newClient.key, oldServer, "new"},
+		{"an empty key file", "tls_key", nil, oldServer, "new"},
+		{"half a bundle", "tls_ca", bundle[:len(bundle)-100], oldServer, "new"},
+		{"a new authority", "tls_ca", newServer.cert, newServer, "new"},
+		{"an authority that was withdrawn", "tls_ca", newServer.cert, oldServer, ""},
+	} {
+		f.write(step.file, step.data)
+		if got, err := handshake(u.TLS, "h", step.server); got != step.want || (err == nil) != (step.want != "") {
+			t.Errorf("with %s the server saw %q and the client %v, want %q", step.what, got, err, step.want)
+		}
+	}
+}
+
+func TestTLSChecksTheServersName(t *testing.T) {
+	f := files{t, t.TempDir()}
+	for _, c := range []struct {
+		url, dialled, certified string
+		ok                      bool
+	}{
+		{"net://a,b?", "a", "a", true},
+		{"net://a,b?", "a", "b", false},
+		{"net://a?", "", "a", false},
+		{"net://127.0.0.1?", "127.0.0.1", "127.0.0.1", true},
+		{"net://127.0.0.1?", "127.0.0.1", "127.0.0.2", false},
+		{"net://127.0.0.1?", "127.0.0.1", "a", false},
+		{"net://[::1]?", "::1", "::1", true},
+		{"net://127.0.0.1?tls_server_name=a", "127.0.0.1", "a", true},
+		{"net://127.0.0.1?tls_server_name=a", "127.0.0.1", "127.0.0.1", false},
+		{"net://127.0.0.1?tls_server_name=127.0.0.2", "127.0.0.1", "127.0.0.2", true},
+		{"net://127.0.0.1?tls_server_name=127.0.0.2", "127.0.0.1", "127.0.0.1", false},
+	} {
+		server := newIdentity(c.certified)
+		_, err := handshake(must(backend.ParseURL(c.url+f.write("tls_ca", server.cert))).TLS, c.dialled, server)
+		if _, refused := errors.AsType[*tls.CertificateVerificationError](err); refused == c.ok || c.ok && err != nil {
+			t.Errorf("%+v: got %v", c, err)
+		}
+	}
+}
+
+// The driver of sent:// goes on to an address that is not in its URL, as
+// Sentinel's does.
+func init() {
+	backend.Register("sent", backend.Driver{Port: "1", Open: func(ctx context.Context, u *backend.URL) (backend.Backend, error) {
+		_, err := u.Dial(ctx, "tcp", "127.0.0.2:1")
+		return nil, err
+	}})
+}
+
+func TestTLSAcceptsAnAnnouncedAddress(t *testing.T) {
+	server := newIdentity("127.0.0.2")
+	u := must(backend.ParseURL("sent://sentinel?" + files{t, t.TempDir()}.write("tls_ca", server.cert)))
+	u.Dial = func(context.Context, string, string) (net.Conn, error) { return nil, nil }
+	must(u.Open(t.Context()))
+	if _, err := handshake(u.TLS, "127.0.0.2", server); err != nil {
+		t.Error(err)
+	}
+}
