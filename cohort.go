@@ -6,19 +6,21 @@ import (
 )
 
 // A cohort is the goroutines of one client that want one name with [Cohort].
-// Only the one whose turn it is talks to the server. Client.mu guards it.
+// Only the one whose turn it is talks to the server.
 type cohort struct {
-	turn    chan struct{} // full during a turn; a channel serves its senders in order
+	turn chan struct{} // full during a turn; a channel serves its senders in order
+
+	// Client.mu guards the rest.
 	members int
 	kept    *ticket // the grant, between two turns
 	left    int     // how many more turns the grant gives
 }
 
 // takeTurn returns a ticket that holds the name: the cohort's, or a new one.
-func (l *lock) takeTurn(ctx context.Context, p patience) (*ticket, error) {
+func (l *lock) takeTurn(ctx context.Context, limit waitLimit) (*ticket, error) {
 	c, name := l.client, l.names[0]
-	if p.over() { // only the server can tell a rival from an outage
-		return l.obtain(ctx, name, p)
+	if limit.over() { // only the server can tell a rival from an outage
+		return l.obtain(ctx, name, limit)
 	}
 	c.mu.Lock()
 	g := c.cohorts[name]
@@ -31,21 +33,21 @@ func (l *lock) takeTurn(ctx context.Context, p patience) (*ticket, error) {
 
 	select {
 	case g.turn <- struct{}{}:
-		return l.useTurn(ctx, g, p)
+		return l.useTurn(ctx, g, limit)
 	case <-ctx.Done():
-	case <-c.accepting.Done():
-	case <-at(p.giveUp):
+	case <-c.store.accepting.Done():
+	case <-at(limit.giveUp):
 	}
 	c.mu.Lock()
-	c.leave(g, name)
+	c.leaveCohortLocked(g, name)
 	c.mu.Unlock()
-	if err := c.interrupted(ctx); err != nil {
+	if err := c.store.interrupted(ctx); err != nil {
 		return nil, err
 	}
-	return l.obtain(ctx, name, p)
+	return l.obtain(ctx, name, limit)
 }
 
-func (l *lock) useTurn(ctx context.Context, g *cohort, p patience) (*ticket, error) {
+func (l *lock) useTurn(ctx context.Context, g *cohort, limit waitLimit) (*ticket, error) {
 	c, name := l.client, l.names[0]
 	c.mu.Lock()
 	t := g.kept
@@ -55,42 +57,43 @@ func (l *lock) useTurn(ctx context.Context, g *cohort, p patience) (*ticket, err
 		return t, nil // if it was lost meanwhile, Lease.add finds out
 	}
 
-	t, err := l.obtain(ctx, name, p)
+	t, err := l.obtain(ctx, name, limit)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err != nil {
 		<-g.turn
-		c.leave(g, name)
+		c.leaveCohortLocked(g, name)
 		return nil, err
 	}
 	t.cohort, g.left = g, l.cohort-1
 	return t, nil
 }
 
-// passOn ends the turn that the ticket served, if any. It reports whether the
+// passOnLocked ends the turn that the ticket served, if any. It reports whether the
 // cohort keeps the ticket for the next turn.
-func (t *ticket) passOn() bool {
+func (t *ticket) passOnLocked() bool {
 	g := t.cohort
 	if g == nil {
 		return false
 	}
-	keep := g.members > 1 && g.left > 0 && !t.downgraded && t.check() == nil
+	keep := g.members > 1 && g.left > 0 && !t.downgraded && t.checkLocked() == nil
 	if keep {
 		g.kept = t
 		g.left--
 		t.limit = time.Time{} // MaxHold counts for each turn
 	}
 	<-g.turn
-	t.client.leave(g, t.Name)
+	t.client.leaveCohortLocked(g, t.Name)
 	return keep
 }
 
-func (c *Client) leave(g *cohort, name string) {
+// leaveCohortLocked removes a grant that was kept for a member who has since left.
+func (c *Client) leaveCohortLocked(g *cohort, name string) {
 	if g.members--; g.members > 0 {
 		return
 	}
 	delete(c.cohorts, name)
 	if g.kept != nil {
-		g.kept.remove()
+		g.kept.removeLocked()
 	}
 }

@@ -9,8 +9,9 @@ import (
 // gets ends with ctx or with the lease, whichever is first.
 //
 // Do returns the error of Lock or of fn, joined with [ErrLost] if the lease did
-// not outlast fn. A release that is slow or fails is no error: it finishes in
-// the background, and a caller that retried would do the work twice.
+// not outlast fn. A release that is slow, fails or is refused is no error,
+// because a caller that retried would do the work twice. It finishes in the
+// background, or is reported as [EventReleaseFailed].
 func Do(ctx context.Context, l Locker, fn func(context.Context, *Lease) error) (err error) {
 	if l == nil || fn == nil {
 		return errors.New("dlock: Do needs a Locker and a function")
@@ -20,7 +21,7 @@ func Do(ctx context.Context, l Locker, fn func(context.Context, *Lease) error) (
 		return err
 	}
 	defer func() {
-		if lost := lease.Unlock(); lost != nil && !errors.Is(err, lost) {
+		if lost := lease.Unlock(); errors.Is(lost, ErrLost) && !errors.Is(err, lost) {
 			err = errors.Join(err, lost)
 		}
 	}()

@@ -1,7 +1,6 @@
 package dlock
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -25,7 +24,8 @@ const (
 	forever = time.Duration(-1)
 )
 
-// A lock is what every kind of Locker comes down to.
+// A lock is what every kind of Locker comes down to: names, a mode and options.
+// It never changes. See acquire.go for what taking one does.
 type lock struct {
 	client  *Client
 	names   []string // sorted
@@ -69,90 +69,4 @@ func (l lock) with(opts []LockOption) lock {
 		}
 	}
 	return l
-}
-
-func (l *lock) wait(ctx context.Context) (*Lease, error) { return l.acquire(ctx, l.maxWait) }
-func (l *lock) try(ctx context.Context) (*Lease, error)  { return l.acquire(ctx, 0) }
-
-// patience bounds a call. The zero value waits for ever.
-type patience struct {
-	giveUp   time.Time // from then on, a rival means ErrBusy
-	deadline time.Time // by then, no answer means ErrUnavailable
-}
-
-func (p patience) over() bool { return !p.giveUp.IsZero() && !time.Now().Before(p.giveUp) }
-
-func (l *lock) acquire(ctx context.Context, maxWait time.Duration) (*Lease, error) {
-	if l.err != nil {
-		return nil, l.err
-	}
-	start := time.Now()
-	var p patience
-	if maxWait != forever {
-		p = patience{start.Add(maxWait), start.Add(max(maxWait, answerTime)).Add(answerTime)}
-	}
-
-	lease, err := l.gather(ctx, p)
-	for errors.Is(err, errStartOver) {
-		lease, err = l.gather(ctx, p)
-	}
-
-	event := Event{Kind: EventWait, Names: l.names, Mode: l.mode, Start: start, Err: err}
-	if err == nil {
-		event.Token = lease.Token()
-	}
-	l.client.events.emit(ctx, event)
-	return lease, err
-}
-
-// errStartOver means that a name was lost before the caller got the lease.
-var errStartOver = errors.New("start over")
-
-// gather makes one attempt at a lease on all the names.
-func (l *lock) gather(ctx context.Context, p patience) (*Lease, error) {
-	c := l.client
-	if err := c.interrupted(ctx); err != nil {
-		return nil, err
-	}
-	lease := newLease(ctx, l)
-	err := lease.joinOuter()
-	for i := 0; i < len(l.names) && err == nil; i++ {
-		if lease.tickets[i] != nil {
-			continue
-		}
-		var t *ticket
-		if l.cohort > 1 {
-			t, err = l.takeTurn(ctx, p)
-		} else {
-			t, err = l.obtain(ctx, l.names[i], p)
-		}
-		if err == nil {
-			err = lease.add(i, t)
-		}
-	}
-	if err == nil {
-		err = c.interrupted(ctx) // a finished context loses, even to a free lock
-	}
-	if err == nil {
-		err = lease.begin()
-	}
-	if err != nil {
-		c.mu.Lock()
-		removals := lease.release()
-		c.mu.Unlock()
-		linger(ctx, err, removals...)
-		return nil, err
-	}
-	return lease, nil
-}
-
-// interrupted returns the error for a call that must stop, or nil.
-func (c *Client) interrupted(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if c.accepting.Err() != nil {
-		return ErrClosed
-	}
-	return nil
 }

@@ -1,9 +1,12 @@
 package dlock
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
+	"time"
 )
 
 const maxNames = 64
@@ -11,8 +14,9 @@ const maxNames = 64
 // Multi is an exclusive lock on several names, all or nothing. Losing one name
 // ends the lease, and [Lease.TokenOf] gives each name's token.
 //
-// It takes the names one by one in sorted order, so callers that list them in
-// any order never deadlock. It keeps those it has while it waits for the next.
+// It takes free names side by side, and waits for busy ones in sorted order, so
+// callers that list them in any order never deadlock. While it waits for a name
+// it keeps those that sort before it, and starts again if it loses one.
 type Multi struct{ lock lock }
 
 // Multi returns the lock on from 1 to 64 distinct names. Duplicates are harmless.
@@ -35,3 +39,52 @@ func (m *Multi) Lock(ctx context.Context) (*Lease, error) { return m.lock.wait(c
 
 // TryLock takes all the names if all are free. See [Locker].
 func (m *Multi) TryLock(ctx context.Context) (*Lease, error) { return m.lock.try(ctx) }
+
+// tryAhead tries all the names that the lease lacks, side by side. It keeps those
+// before the first that it cannot have and gives back the rest, because to wait
+// for a name while holding a later one could deadlock.
+//
+// It follows the grant of an earlier name. So of two calls for the same names
+// only one gets here, and they cannot each take a part and both fail.
+func (l *lock) tryAhead(ctx context.Context, lease *Lease, limit waitLimit) error {
+	try := newWaitLimit(time.Now(), 0)
+	final := !limit.deadline.IsZero() && !limit.deadline.After(try.deadline)
+	if try.lost = limit.lost; final {
+		try.deadline = limit.deadline
+	}
+	var lacking []int
+	for i, t := range lease.tickets {
+		if t == nil {
+			lacking = append(lacking, i)
+		}
+	}
+	tickets, errs := make([]*ticket, len(l.names)), make([]error, len(l.names))
+	_ = sideBySide(lacking, func(i int) error {
+		tickets[i], errs[i] = l.obtain(ctx, l.names[i], try)
+		return nil
+	})
+
+	var first error
+	var removals []*removal
+	for _, i := range lacking {
+		switch {
+		case tickets[i] == nil:
+			first = cmp.Or(first, errs[i])
+		case first == nil:
+			first = lease.add(i, tickets[i])
+		default:
+			l.client.mu.Lock()
+			removals = append(removals, tickets[i].removeLocked())
+			l.client.mu.Unlock()
+		}
+	}
+	linger(ctx, first, removals...)
+
+	// A try asks for a busy name once more: its rival may be another Multi that is
+	// giving it back. With no time left for that, the verdict stands.
+	expired := final && !time.Now().Before(limit.deadline)
+	if !expired && (errors.Is(first, ErrBusy) || errors.Is(first, ErrUnavailable)) {
+		return nil
+	}
+	return first
+}

@@ -8,6 +8,8 @@
 //	dlock.hold.duration     histogram, seconds, by dlock.mode and dlock.outcome
 //	dlock.losses            counter, by dlock.mode
 //	dlock.renewal.failures  counter
+//	dlock.release.failures  counter of releases that the server refused
+//	dlock.retries           counter of [dlock.EventRetry], which is rate-limited
 //	dlock.events.dropped    counter of what the others miss because export fell behind
 //
 // A wait's outcome is granted, busy, unavailable, closed, canceled, timeout or
@@ -67,6 +69,8 @@ func Observe(opts Options) dlock.Option {
 		holds:           seconds("dlock.hold.duration", "Time from a grant to its unlock or loss."),
 		losses:          counter("dlock.losses", "{hold}", "Holds that ended before they were unlocked."),
 		renewalFailures: counter("dlock.renewal.failures", "{attempt}", "Failed attempts to renew a client's leases."),
+		releaseFailures: counter("dlock.release.failures", "{release}", "Releases that the server refused for good."),
+		retries:         counter("dlock.retries", "{event}", "Reports of a call that met an error and will try again."),
 		dropped:         counter("dlock.events.dropped", "{event}", "Events lost because observers fell behind."),
 	}
 	return dlock.WithObserver(o.observe)
@@ -85,7 +89,8 @@ type observer struct {
 	group                            func(string) string
 	tracer                           trace.Tracer
 	waits, holds                     metric.Float64Histogram
-	losses, renewalFailures, dropped metric.Int64Counter
+	losses, retries, dropped         metric.Int64Counter
+	renewalFailures, releaseFailures metric.Int64Counter
 }
 
 func (o *observer) observe(ctx context.Context, e dlock.Event) {
@@ -104,6 +109,10 @@ func (o *observer) observe(ctx context.Context, e dlock.Event) {
 		o.record(ctx, e, o.holds, outcome)
 	case dlock.EventRenewalFailed:
 		o.renewalFailures.Add(ctx, 1)
+	case dlock.EventReleaseFailed:
+		o.releaseFailures.Add(ctx, 1)
+	case dlock.EventRetry:
+		o.retries.Add(ctx, 1)
 	}
 }
 

@@ -194,3 +194,31 @@ func TestEventsThatASlowExportMissesAreCounted(t *testing.T) {
 		t.Errorf("%d spans and %d dropped, want %d in all, and some dropped", len(got.spans), dropped, calls)
 	}
 }
+
+// grudging fails its first Enqueue, and refuses every Remove.
+type grudging struct{ flaky }
+
+func (g grudging) Enqueue(ctx context.Context, t backend.Ticket, try bool) (backend.State, error) {
+	if len(g.failures) > 0 {
+		return backend.State{}, <-g.failures
+	}
+	return g.Backend.Enqueue(ctx, t, try)
+}
+
+func (grudging) Remove(context.Context, backend.Ticket) (backend.Status, error) {
+	return backend.Unknown, backend.Permanent(errors.New("no right to delete"))
+}
+
+func TestRetriesAndRefusedReleasesAreCounted(t *testing.T) {
+	open := func() backend.Backend {
+		g := grudging{flaky{newBackend(), make(chan error, 1)}}
+		g.failures <- errors.New("out of memory")
+		return g
+	}
+	got := observe(t, dlockotel.Options{}, open, func(ctx context.Context, c *dlock.Client) {
+		_ = must(c.Mutex("a").Lock(ctx)).Unlock()
+	})
+	if got.metrics["dlock.retries{}"] != 1 || got.metrics["dlock.release.failures{}"] != 1 || got.metrics["dlock.losses{mode=write}"] != 0 {
+		t.Errorf("got %v", got.metrics)
+	}
+}

@@ -1,0 +1,114 @@
+package dlock
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// A waitLimit bounds a call. The zero value waits for ever.
+type waitLimit struct {
+	giveUp   time.Time       // from then on, a rival means ErrBusy
+	deadline time.Time       // by then, no answer means ErrUnavailable
+	lost     <-chan struct{} // closed when a name that the call already has is lost
+}
+
+func newWaitLimit(start time.Time, maxWait time.Duration) waitLimit {
+	if maxWait == forever {
+		return waitLimit{}
+	}
+	return waitLimit{giveUp: start.Add(maxWait), deadline: start.Add(max(maxWait, answerTime)).Add(answerTime)}
+}
+
+// over reports whether the call now only tries, and no longer waits.
+func (w waitLimit) over() bool { return !w.giveUp.IsZero() && !time.Now().Before(w.giveUp) }
+
+// at fires at t, or never if t is zero.
+func at(t time.Time) <-chan time.Time {
+	if t.IsZero() {
+		return nil
+	}
+	return time.After(time.Until(t))
+}
+
+func (l *lock) wait(ctx context.Context) (*Lease, error) { return l.acquire(ctx, l.maxWait) }
+func (l *lock) try(ctx context.Context) (*Lease, error)  { return l.acquire(ctx, 0) }
+
+// acquire is where every call that takes a lock begins and ends.
+func (l *lock) acquire(ctx context.Context, maxWait time.Duration) (*Lease, error) {
+	if l.err != nil {
+		return nil, l.err
+	}
+	start := time.Now()
+	limit := newWaitLimit(start, maxWait)
+	lease, err := l.attempt(ctx, limit)
+	for errors.Is(err, errStartOver) {
+		lease, err = l.attempt(ctx, limit)
+	}
+
+	event := Event{Kind: EventWait, Names: l.names, Mode: l.mode, Start: start, Err: err}
+	if err == nil {
+		event.Token = lease.Token()
+	}
+	l.client.store.events.emit(ctx, event)
+	return lease, err
+}
+
+// errStartOver means that a name was lost before the caller got the lease.
+var errStartOver = errors.New("start over")
+
+// attempt returns a lease on all the names, or gives back those that it got.
+func (l *lock) attempt(ctx context.Context, limit waitLimit) (*Lease, error) {
+	c := l.client
+	if err := c.store.interrupted(ctx); err != nil {
+		return nil, err
+	}
+	lease := newLease(ctx, l)
+	err := lease.joinOuter()
+	if err == nil {
+		err = l.takeNames(ctx, lease, limit)
+	}
+	if err == nil {
+		err = c.store.interrupted(ctx) // a finished context loses, even to a free lock
+	}
+	if err == nil {
+		err = lease.begin()
+	}
+	if err != nil {
+		c.mu.Lock()
+		removals := lease.releaseLocked()
+		c.mu.Unlock()
+		linger(ctx, err, removals...)
+		return nil, err
+	}
+	return lease, nil
+}
+
+// takeNames gets a ticket for each name that the lease lacks, in sorted order.
+func (l *lock) takeNames(ctx context.Context, lease *Lease, limit waitLimit) error {
+	if len(l.names) > 1 {
+		limit.lost = lease.ctx.Done()
+	}
+	for i, name := range l.names {
+		if lease.tickets[i] != nil {
+			continue
+		}
+		var t *ticket
+		var err error
+		if l.cohort > 1 {
+			t, err = l.takeTurn(ctx, limit)
+		} else {
+			t, err = l.obtain(ctx, name, limit)
+		}
+		if err == nil {
+			err = lease.add(i, t)
+		}
+		if err == nil && len(l.names)-i > 2 {
+			err = l.tryAhead(ctx, lease, limit)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

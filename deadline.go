@@ -1,0 +1,112 @@
+package dlock
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+)
+
+// This file enforces the deadline, and is the only place where a hold is lost.
+// A loss starts at a ticket and reaches every lease that shares it.
+
+// passed reads both clocks: the monotonic one stands still while a machine is
+// suspended, and the wall clock can be set back.
+func passed(deadline time.Time) bool {
+	now := time.Now()
+	return !now.Before(deadline) || !now.Round(0).Before(deadline.Round(0))
+}
+
+func (l *Lease) validUntilLocked() time.Time {
+	first := slices.MinFunc(l.tickets, func(a, b *ticket) int { return a.validUntilLocked().Compare(b.validUntilLocked()) })
+	return first.validUntilLocked()
+}
+
+// armLocked sets the timer to the deadline as it stands. Renewals do not touch
+// the timer: when it fires, expire looks at the validity again.
+func (l *Lease) armLocked() {
+	if l.timer != nil && l.ctx.Err() == nil {
+		l.timer.Reset(time.Until(l.validUntilLocked()) - l.lock.client.grace)
+	}
+}
+
+func (l *Lease) expire() {
+	l.lock.client.mu.Lock()
+	defer l.lock.client.mu.Unlock()
+	if l.checkLocked() == nil {
+		l.armLocked()
+	}
+}
+
+// checkLocked returns why the lease has ended, or nil. It reads the clocks,
+// because after a pause the holder may run before the timer does.
+func (l *Lease) checkLocked() error {
+	for _, t := range l.tickets {
+		if t != nil && l.ctx.Err() == nil && t.checkLocked() != nil {
+			l.loseLocked(t.lost, time.Now()) // does nothing unless t was lost before it was attached
+		}
+	}
+	return context.Cause(l.ctx)
+}
+
+// checkLocked returns why the hold is lost, or nil.
+func (t *ticket) checkLocked() error {
+	if until := t.validUntilLocked(); t.lost == nil && passed(until.Add(-t.client.grace)) {
+		cause := errLapsed
+		if until.Equal(t.limit) {
+			cause = errHeldTooLong
+		}
+		t.loseLocked(cause, until)
+	}
+	return t.lost
+}
+
+// loseNowLocked is for a loss that the server reported: errRevoked, where the
+// entry still keeps rivals out, or errVanished, where it does not.
+func (t *ticket) loseNowLocked(cause error) {
+	now := time.Now()
+	graceEnd := now.Add(t.client.grace)
+	if until := t.validUntilLocked(); until.Before(graceEnd) {
+		graceEnd = until
+	}
+	if t.until = graceEnd; errors.Is(cause, errVanished) && now.Before(graceEnd) {
+		t.until = now
+	}
+	t.loseLocked(cause, graceEnd)
+}
+
+// loseLocked ends the hold for good. Its leases may keep the entry until graceEnd.
+func (t *ticket) loseLocked(cause error, graceEnd time.Time) {
+	if t.lost != nil {
+		return
+	}
+	t.lost = cause
+	delete(t.client.tickets, t)
+	for _, l := range t.leases {
+		l.loseLocked(cause, graceEnd)
+	}
+}
+
+// loseLocked tells the holder. The tickets stay until Unlock or graceEnd, so
+// that clean-up never takes from the time that the holder has to stop, or from
+// what ValidUntil has told it.
+func (l *Lease) loseLocked(cause error, graceEnd time.Time) {
+	if l.ctx.Err() != nil {
+		return
+	}
+	l.outcome = cause
+	l.cancel(cause)
+	if l.timer == nil { // nobody holds it yet: lock.attempt sees the context end, and releases
+		return
+	}
+	l.report(l.mode, time.Now(), cause)
+	if l.promised.After(graceEnd) && !errors.Is(cause, errVanished) {
+		graceEnd = l.promised
+	}
+	l.timer.Stop()
+	l.timer = time.AfterFunc(time.Until(graceEnd), func() {
+		l.lock.client.mu.Lock()
+		defer l.lock.client.mu.Unlock()
+		l.releaseLocked()
+	})
+}

@@ -1,0 +1,122 @@
+package dlock
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
+	"github.com/dlock/dlock/internal/warm"
+)
+
+// answerTime is what a reachable server gets to answer a call that must end by itself.
+const answerTime = time.Second
+
+// A store is the only way from an open client to its backend. It has the time
+// limit of each request, the abilities that a backend may lack, and the mapping
+// of its errors. It knows nothing of leases, and never takes Client.mu.
+//
+// This file has the requests of a ticket's life, which make one attempt each.
+// Those in store_optional.go retry by themselves.
+type store struct {
+	backend backend.Backend
+	ttl     time.Duration
+	events  *eventQueue
+	tasks   tasks
+
+	accepting, connected context.Context // end when Close begins, and when it lets go of the backend
+	refuse, disconnect   context.CancelFunc
+
+	// Each kind of request has its own gate, so that a crowd of one kind delays no other.
+	newcomers gate // a call's first request for a name
+	returning gate // the next, after a wake-up
+	retrying  gate // the next, after a failure
+	removing  gate
+}
+
+func newStore(b backend.Backend, ttl time.Duration, events *eventQueue) *store {
+	s := &store{backend: b, ttl: ttl, events: events}
+	s.accepting, s.refuse = context.WithCancel(context.Background())
+	s.connected, s.disconnect = context.WithCancel(context.Background())
+	s.tasks.pool = warm.New(s.accepting.Done())
+	return s
+}
+
+func (s *store) close() error {
+	s.tasks.drain() // removals get their chance
+	s.disconnect()
+	err := s.backend.Close()
+	s.tasks.drain()
+	s.events.close()
+	return err
+}
+
+// interrupted returns the error for a call that must stop, or nil.
+func (s *store) interrupted(ctx context.Context) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if s.accepting.Err() != nil {
+		return ErrClosed
+	}
+	return nil
+}
+
+func (s *store) info() backend.Info { return s.backend.Info() }
+
+func (s *store) backoff() *backoff.ExponentialBackOff { return outage.Backoff(s.ttl) }
+
+// requestTime is the limit of a request that follows the given number of
+// failures. It starts short, to get off a dead connection, and grows up to the
+// TTL, so that a slow network is slow and not an outage without end.
+func (s *store) requestTime(failures int) time.Duration {
+	first := max(s.ttl/6, answerTime)
+	return min(first<<min(failures, 3), max(s.ttl, first), outage.Limit)
+}
+
+// enqueue takes no caller's context: a request that is cut short has an unknown
+// outcome, and could land after its own clean-up.
+func (s *store) enqueue(t backend.Ticket, try bool, failures int) (backend.State, error) {
+	ctx, cancel := context.WithTimeout(s.connected, s.requestTime(failures))
+	defer cancel()
+	state, err := s.backend.Enqueue(ctx, t, try)
+	if err == nil && state.Status == backend.Unknown {
+		err = errNoAnswer
+	}
+	return state, err
+}
+
+// wait takes the end of ctx for a wake-up, not for a failure.
+func (s *store) wait(ctx context.Context, t backend.Ticket) (backend.State, error) {
+	state, err := s.backend.Wait(ctx, t)
+	switch {
+	case err == nil:
+		return state, nil
+	case ctx.Err() != nil:
+		return backend.State{}, nil
+	}
+	return backend.State{}, err
+}
+
+// renew returns a state for every ticket, and an error if any is Unknown.
+func (s *store) renew(tickets []backend.Ticket, limit time.Duration) ([]backend.State, error) {
+	ctx, cancel := context.WithTimeout(s.accepting, limit)
+	defer cancel()
+	states, err := s.backend.Renew(ctx, tickets)
+	states = append(states, make([]backend.State, max(len(tickets)-len(states), 0))...)
+	for _, state := range states[:len(tickets)] {
+		if state.Status == backend.Unknown {
+			return states, cmp.Or(err, errNoAnswer)
+		}
+	}
+	return states, err
+}
+
+func (s *store) remove(t backend.Ticket) (backend.Status, error) {
+	ctx, cancel := context.WithTimeout(s.connected, s.requestTime(0))
+	defer cancel()
+	return s.backend.Remove(ctx, t)
+}

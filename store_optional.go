@@ -1,0 +1,147 @@
+package dlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
+)
+
+func unsupported(what string) error {
+	return fmt.Errorf("dlock: %w: this backend has no %s", errors.ErrUnsupported, what)
+}
+
+func (s *store) checkSemaphores() error {
+	if !s.info().Semaphores {
+		return unsupported("semaphores")
+	}
+	return nil
+}
+
+func (s *store) checkDowngrade() error {
+	if _, ok := s.backend.(backend.Downgrader); !ok {
+		return unsupported("Downgrade")
+	}
+	return nil
+}
+
+// downgrade follows checkDowngrade.
+func (s *store) downgrade(ctx context.Context, t backend.Ticket) (backend.Status, error) {
+	return ask(ctx, s, t.Name, func(ctx context.Context) (backend.Status, error) {
+		return s.backend.(backend.Downgrader).Downgrade(ctx, t)
+	})
+}
+
+func (s *store) inspector() (backend.Inspector, error) {
+	inspector, ok := s.backend.(backend.Inspector)
+	if !ok {
+		return nil, unsupported("inspection")
+	}
+	return inspector, nil
+}
+
+func (s *store) queue(ctx context.Context, name string) ([]backend.Entry, error) {
+	inspector, err := s.inspector()
+	if err != nil {
+		return nil, err
+	}
+	return ask(ctx, s, name, func(ctx context.Context) ([]backend.Entry, error) { return inspector.Queue(ctx, name) })
+}
+
+func (s *store) revoke(ctx context.Context, entries []backend.Entry) error {
+	return s.alter(ctx, entries, backend.Inspector.Revoke)
+}
+
+func (s *store) evict(ctx context.Context, entries []backend.Entry) error {
+	return s.alter(ctx, entries, backend.Inspector.Evict)
+}
+
+func (s *store) alter(ctx context.Context, entries []backend.Entry, method func(backend.Inspector, context.Context, backend.Entry) error) error {
+	inspector, err := s.inspector()
+	if err != nil {
+		return err
+	}
+	return sideBySide(entries, func(e backend.Entry) error {
+		_, err := ask(ctx, s, e.Name, func(ctx context.Context) (struct{}, error) { return struct{}{}, method(inspector, ctx, e) })
+		return err
+	})
+}
+
+// names calls yield for each name until it returns false. A listing cannot be
+// resumed, so after a failure it starts again, until it has got no further for
+// outage.Limit.
+func (s *store) names(ctx context.Context, yield func(string) bool) error {
+	inspector, err := s.inspector()
+	if err != nil {
+		return err
+	}
+	var failure lastFailure
+	furthest, since := 0, time.Now()
+	for retry := s.backoff(); s.interrupted(ctx) == nil; outage.Sleep(ctx, retry.NextBackOff()) {
+		seen := 0
+		err = nil
+		for name, failed := range inspector.Names(ctx) {
+			if stop := s.interrupted(ctx); stop != nil {
+				return stop
+			}
+			if err = failed; err != nil || !yield(name) {
+				break
+			}
+			if seen++; seen > furthest {
+				furthest, since = seen, time.Now()
+			}
+		}
+		if err == nil {
+			return nil
+		}
+		if backend.IsPermanent(err) || time.Since(since) >= outage.Limit {
+			return outage.Explain(ctx, err)
+		}
+		s.events.retry(ctx, &failure, Event{Start: since, Err: err})
+	}
+	return s.interrupted(ctx)
+}
+
+// ask retries an idempotent request about name for up to outage.Limit. It runs
+// on another goroutine, because a backend may be slow to notice a cancellation.
+func ask[T any](ctx context.Context, s *store, name string, request func(context.Context) (T, error)) (T, error) {
+	var none T
+	if err := s.interrupted(ctx); err != nil {
+		return none, err
+	}
+	bounded, cancel := context.WithTimeout(s.accepting, outage.Limit)
+	defer cancel()
+	var failure lastFailure
+	answer := make(chan T, 1)
+	s.tasks.run(func() {
+		for retry, start := s.backoff(), time.Now(); bounded.Err() == nil; outage.Sleep(bounded, retry.NextBackOff()) {
+			attempt, stop := context.WithTimeout(bounded, outage.Limit/2)
+			result, err := request(attempt)
+			stop()
+			switch {
+			case err == nil:
+				answer <- result
+				return
+			case backend.IsPermanent(err):
+				failure.note(err)
+				cancel()
+			case bounded.Err() == nil: // an attempt that was cut short says less than the one before it
+				failure.note(err)
+				s.events.retry(ctx, &failure, Event{Names: []string{name}, Start: start, Err: err})
+			}
+		}
+	})
+	select {
+	case result := <-answer:
+		return result, nil
+	case <-ctx.Done():
+	case <-bounded.Done():
+	}
+	if s.accepting.Err() != nil {
+		return none, ErrClosed
+	}
+	return none, failure.explain(ctx)
+}
