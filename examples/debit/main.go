@@ -99,7 +99,9 @@ func read(ctx context.Context, db *sql.DB, id, token int64) (balance int64, err 
 }
 
 // write checks the token in the statement that changes the row, so that no pause
-// can come between the two.
+// can come between the two. RETURNING shows whether the row matched. A count of
+// affected rows would not do on MySQL or MariaDB, where it leaves out a row that
+// was given the values it had.
 func write(ctx context.Context, db *sql.DB, id, balance, token int64) error {
 	err := db.QueryRowContext(ctx,
 		`UPDATE accounts SET balance = $2 WHERE id = $1 AND token = $3 RETURNING id`, id, balance, token).Scan(&id)

@@ -32,6 +32,9 @@ func TestANewHoldersReadShutsOutTheLast(t *testing.T) {
 	if _, err := read(ctx, db, 42, 1); !errors.Is(err, errStale) {
 		t.Errorf("a stale read: got %v", err)
 	}
+	if err := debit(ctx, db, 42, 0, 2); err != nil {
+		t.Errorf("a valid holder that writes the same values: got %v", err)
+	}
 	if err := debit(ctx, db, 42, 101, 2); !errors.Is(err, errFunds) {
 		t.Errorf("an overdraft: got %v", err)
 	}
