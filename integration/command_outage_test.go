@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // lateServer starts commands while the server refuses connections, as at boot.
@@ -36,5 +38,19 @@ func (c cli) onlyOwnMessages(t *testing.T) {
 	p := c.at("redis://"+conn.LocalAddr().String()).run(t, 69, "run", "quiet", "--", "true")
 	if p.says(t, "connection refused"); strings.Count(p.err.String(), "\n") != 1 {
 		t.Errorf("want one line, got:\n%s", &p.err)
+	}
+}
+
+// fullServer waits on a Redis that answers, but has no memory for a lock.
+func (c cli) fullServer(t *testing.T) {
+	s := testbed.Run(t, testbed.Spec{Kind: testbed.Redis})
+	tell(t, s.Nodes[0], "CONFIG SET maxmemory 1")
+	start := time.Now()
+	p := c.at(s.URL()).start(t, "run", "full", "--", "echo", "ran")
+	p.err.expect(t, "still trying for full: .*(?:OOM|memory)")
+	tell(t, s.Nodes[0], "CONFIG SET maxmemory 0")
+	p.exits(t, 0).says(t, "ran")
+	if lines := strings.Count(p.err.String(), "\n"); lines > 1+int(time.Since(start)/(10*time.Second)) {
+		t.Errorf("it said so %d times:\n%s", lines, &p.err)
 	}
 }

@@ -53,7 +53,7 @@ func TestCommand(t *testing.T) {
 		"ExitCodes": cli.exitCodes, "PassesThrough": cli.passesThrough, "Signals": cli.signals, "Modes": cli.modes,
 		"MinHold": cli.minHold, "Stragglers": cli.stragglers, "Loss": cli.loss, "Deleted": cli.deleted,
 		"GuardKilled": cli.guardKilled, "Inspect": cli.inspect, "Foreign": cli.foreign, "Secrets": cli.secrets,
-		"LateServer": cli.lateServer, "OnlyOwnMessages": cli.onlyOwnMessages,
+		"LateServer": cli.lateServer, "OnlyOwnMessages": cli.onlyOwnMessages, "FullServer": cli.fullServer,
 		"TerminalGroups": cli.terminalGroups,
 		"TerminalWait":   cli.terminalWait, "TerminalJobs": cli.terminalJobs, "TerminalNoShell": cli.terminalNoShell,
 		"DoctorRedis": cli.doctorRedis, "DoctorRedLock": cli.doctorRedLock, "DoctorSentinel": cli.doctorSentinel,

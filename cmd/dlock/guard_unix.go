@@ -186,7 +186,7 @@ func (g *guard) watch(orders <-chan message, deadline <-chan time.Time, signals,
 // Orders no longer matter, but dlock must not block on giving them.
 func (g *guard) kill(orders <-chan message) {
 	go func() {
-		for range orders { //nolint:revive // drains
+		for range orders {
 		}
 	}()
 	g.tree.destroy(g.changed)

@@ -110,7 +110,7 @@ func (r *runner) run(_ *cobra.Command, u *backend.URL, _ []string) error {
 	signals := catchEndings()
 	catch(make(chan os.Signal, 1), syscall.SIGPIPE) // a message that nobody reads must not end the run
 	err := untilSignal(signals, func(ctx context.Context) (err error) {
-		if s, err = connectBy(ctx, deadline, r.sayWhy, u, dlock.WithLabel(label)); err == nil {
+		if s, err = connectBy(ctx, deadline, r.sayWhy, u, dlock.WithLabel(label), dlock.WithObserver(r.observe)); err == nil {
 			lease, err = r.acquire(ctx, s.Client, deadline)
 		}
 		return err
@@ -140,6 +140,12 @@ func (r *runner) command() (*exec.Cmd, error) {
 		return nil, err
 	}
 	return &exec.Cmd{Path: path, Args: r.argv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}, nil
+}
+
+func (r *runner) observe(_ context.Context, e dlock.Event) {
+	if e.Kind == dlock.EventRetry {
+		r.sayWhy(e.Err)
+	}
 }
 
 // sayWhy tells of an error that the wait goes on after.

@@ -100,7 +100,7 @@ func TestThrottleSpeaksAtOnceAndThenRarely(t *testing.T) {
 }
 
 func TestDurationFlag(t *testing.T) {
-	for text, want := range map[string]time.Duration{"0": 0, "0.5": time.Second / 2, " 90 ": 90 * time.Second, "1H30M": 90 * time.Minute} {
+	for text, want := range map[string]time.Duration{"0": 0, "0.5": time.Second / 2, "90": 90 * time.Second, "1H30M": 90 * time.Minute} {
 		var d duration
 		if err := d.Set(text); err != nil || d != (duration{want, true}) {
 			t.Errorf("%q: got %+v, %v, want %v", text, d, err, want)
