@@ -92,7 +92,7 @@ func redisReadsStoredData(t *testing.T, s *testbed.Setup, raw *goredis.Client) {
 func redisLapseInScript(t *testing.T, _ *testbed.Setup, raw *goredis.Client) {
 	ctx := t.Context()
 	var script string
-	for _, part := range []string{"server", "quick", "queue", "ops"} {
+	for _, part := range []string{"server", "quick", "queue", "ops", "run"} {
 		text, err := os.ReadFile("../internal/redisnode/" + part + ".lua")
 		must(t, err)
 		script += string(text)

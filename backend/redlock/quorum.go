@@ -7,107 +7,79 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
-	"github.com/dlock/dlock/internal/redisnode"
 )
 
-// straggle is the least that the other nodes get after a majority has answered,
-// when their answers could still change the result.
+// straggle is the least that the other nodes get after a majority has answered.
 const straggle = 50 * time.Millisecond
 
-type answer struct {
-	redisnode.Reply
-	node int
-	err  error
+var errUnprobed = errors.New("it has not answered yet")
+
+// An answer is one node's, to a request that is about no claim.
+type answer[T any] struct {
+	node   int
+	result T
+	err    error
 }
 
-// ask sends op to every node. The requests outlive the call that needs only a
-// majority of them. If set, each sees every answer, late ones too.
-func (s *store) ask(op redisnode.Op, each func(answer)) <-chan answer {
-	answers := make(chan answer, len(s.nodes))
-	for i, node := range s.nodes {
-		node.Go(s.life, op, func(reply redisnode.Reply, err error) {
-			a := answer{reply, i, err}
-			if each != nil {
-				each(a)
-			}
-			answers <- a
-		})
-	}
-	return answers
-}
-
-// A tally is the answers of one round.
-type tally []answer
-
-func (t tally) count(statuses ...backend.Status) (n int) {
-	for _, a := range t {
-		for _, status := range statuses {
-			if a.Status == status {
-				n++
-			}
+// askAll runs ask on every node that has a vote, and collects the results. The
+// requests outlive the call, which needs only a majority of them.
+func askAll[T any](ctx context.Context, s *store, ask func(*node) (T, error)) ([]T, error) {
+	answers := make(chan answer[T], len(s.nodes))
+	s.mu.Lock()
+	for i, n := range s.nodes {
+		if n.facts == nil {
+			answers <- answer[T]{node: i, err: errUnprobed}
+			continue
 		}
+		go func() {
+			result, err := ask(n)
+			answers <- answer[T]{i, result, err}
+		}()
 	}
-	return n
+	s.mu.Unlock()
+	return collect(ctx, s, answers)
 }
 
-// collect returns the answers of a majority of the configured nodes or more, or
-// an error. It stops as soon as settled says that the rest cannot matter, so a
-// silent minority costs nothing.
-func (s *store) collect(ctx context.Context, answers <-chan answer, settled func(tally) bool) (tally, error) {
-	start := time.Now()
-	good := make(tally, 0, len(s.nodes))
-	var failed []answer
+// collect returns the results of a majority or more, or an error. Once it has a
+// majority it gives the rest as long again, so a silent minority costs little.
+func collect[T any](ctx context.Context, s *store, answers <-chan answer[T]) (results []T, err error) {
+	start, quorum := time.Now(), s.group.Quorum()
+	failures := make([]error, len(s.nodes))
 	var enough <-chan time.Time
-	for len(good)+len(failed) < len(s.nodes) {
+collecting:
+	for failed := 0; len(results)+failed < len(s.nodes) && len(s.nodes)-failed >= quorum; {
 		select {
 		case a := <-answers:
-			if a.err != nil {
-				failed = append(failed, a)
-			} else {
-				good = append(good, a)
+			if failures[a.node] = a.err; a.err != nil {
+				failed++
+			} else if results = append(results, a.result); len(results) == quorum {
+				enough = time.After(straggle + min(time.Since(start), time.Second))
 			}
 		case <-enough:
-			return good, nil
+			break collecting
 		case <-ctx.Done():
-			return good, s.noMajority(good, failed)
-		}
-		switch {
-		case len(failed) > len(s.nodes)-s.quorum:
-			return good, s.noMajority(good, failed)
-		case len(good) < s.quorum:
-		case settled != nil && settled(good):
-			return good, nil
-		case enough == nil:
-			enough = time.After(straggle + time.Since(start))
+			break collecting
 		}
 	}
-	return good, nil
+	if len(results) < quorum {
+		return nil, s.noMajority(func(node int) error { return failures[node] })
+	}
+	return results, nil
 }
 
-func anyMajority(tally) bool { return true }
-
-// decided reports whether it is known if a majority holds.
-func (s *store) decided(t tally) bool {
-	held := t.count(backend.Held, backend.Revoked)
-	return held >= s.quorum || len(t)-held > len(s.nodes)-s.quorum
-}
-
-func (s *store) noMajority(good tally, failed []answer) error {
-	if len(good) >= s.quorum {
-		return nil
-	}
-	text := fmt.Sprintf("no majority: %d of the %d nodes are needed", s.quorum, len(s.nodes))
-	permanent := 0
-	for _, a := range failed {
-		text += fmt.Sprintf("; %s: %v", s.addrs[a.node], a.err)
-		if backend.IsPermanent(a.err) {
-			permanent++
+// noMajority returns the error for a request that too few nodes have answered. It
+// is permanent if the nodes whose failures are leave no majority.
+func (s *store) noMajority(cause func(node int) error) error {
+	quorum := s.group.Quorum()
+	text, hopeful := fmt.Sprintf("no majority: %d of the %d nodes must answer", quorum, len(s.nodes)), len(s.nodes)
+	for i, n := range s.nodes {
+		if err := cause(i); err != nil {
+			if text += fmt.Sprintf("; %s: %v", n.addr, err); backend.IsPermanent(err) {
+				hopeful--
+			}
 		}
 	}
-	if len(failed) <= len(s.nodes)-s.quorum {
-		text += fmt.Sprintf("; %d gave no answer", len(s.nodes)-len(good)-len(failed))
-	}
-	if permanent > len(s.nodes)-s.quorum {
+	if hopeful < quorum {
 		return backend.Permanent(errors.New(text))
 	}
 	return errors.New(text)

@@ -12,6 +12,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
 	"github.com/dlock/dlock/internal/redisnode"
 )
 
@@ -59,29 +60,15 @@ func union(lists [][]string) []string {
 }
 
 // withRedis calls fn with a client of addr that connects as the backend does.
-func withRedis[T any](u backend.URL, addr string, fn func(*redis.Client) (T, error)) (none T, err error) {
-	u.Hosts = []string{addr}
-	cfg, err := redisnode.Config{}.Resolve()
-	if err != nil {
-		return none, err
-	}
-	var client *redis.Client
-	node, err := redisnode.Dial(&u, cfg, func(o *redis.UniversalOptions) redis.UniversalClient {
-		client = redis.NewClient(o.Simple())
-		return client
-	})
-	if err != nil {
-		return none, err
-	}
-	defer node.Close()
-	return fn(client)
+func withRedis[T any](ctx context.Context, u *backend.URL, addr string, fn func(*redis.Client) (T, error)) (T, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	return fn(redisnode.Connect(ctx, u, addr, 0, outage.Limit))
 }
 
 func (e *exam) behindSentinel(ctx context.Context, addr string) ([]string, error) {
-	u := *e.url
-	u.Username, u.Password = u.Params["sentinel_username"], u.Params["sentinel_password"]
-	name, _, _ := strings.Cut(u.Path, "/")
-	return withRedis(u, addr, func(c *redis.Client) (addrs []string, err error) {
+	name, _, _ := strings.Cut(e.url.Path, "/")
+	return withRedis(ctx, redisnode.Sentinels(*e.url), addr, func(c *redis.Client) (addrs []string, err error) {
 		master := redis.NewMapStringStringCmd(ctx, "sentinel", "master", name)
 		replicas := redis.NewMapStringStringSliceCmd(ctx, "sentinel", "replicas", name)
 		if err = c.Process(ctx, master); err == nil {
@@ -95,7 +82,7 @@ func (e *exam) behindSentinel(ctx context.Context, addr string) ([]string, error
 }
 
 func (e *exam) inCluster(ctx context.Context, addr string) ([]string, error) {
-	return withRedis(*e.url, addr, func(c *redis.Client) (addrs []string, err error) {
+	return withRedis(ctx, e.url, addr, func(c *redis.Client) (addrs []string, err error) {
 		slots, err := c.ClusterSlots(ctx).Result() //nolint:staticcheck // what the Cluster client routes by
 		for _, slot := range slots {
 			for _, node := range slot.Nodes {
@@ -107,7 +94,7 @@ func (e *exam) inCluster(ctx context.Context, addr string) ([]string, error) {
 }
 
 func (e *exam) readRedis(ctx context.Context, addr string) (redisServer, error) {
-	return withRedis(*e.url, addr, func(c *redis.Client) (redisServer, error) {
+	return withRedis(ctx, e.url, addr, func(c *redis.Client) (redisServer, error) {
 		s := redisServer{addr: addr, info: c.InfoMap(ctx)}
 		if s.info.Err() == nil {
 			s.config, s.users = c.ConfigGet(ctx, "*append*"), c.ACLList(ctx)
@@ -182,6 +169,10 @@ func (e *exam) independence(servers []redisServer) {
 		if s.info.Item("Replication", "role") != "master" {
 			source := net.JoinHostPort(s.info.Item("Replication", "master_host"), s.info.Item("Replication", "master_port"))
 			e.add(Danger, "redlock-replica", fmt.Sprintf("The node replicates %s, so it has no vote of its own.", source), fix, s.addr)
+		}
+		if replicas := s.info.Item("Replication", "connected_slaves"); replicas != "0" {
+			e.add(Danger, "redlock-failover", "The node has replicas. One that lags and is promoted forgets the node's votes.",
+				"Use nodes that have no replicas: the other nodes are the redundancy.", s.addr)
 		}
 		id := s.info.Item("Server", "run_id")
 		if first := slices.IndexFunc(servers, func(o redisServer) bool { return o.info.Item("Server", "run_id") == id }); id != "" && first < i {

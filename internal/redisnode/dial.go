@@ -5,11 +5,9 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"log"
 	"net"
-	"os"
 	"strconv"
-	"sync/atomic"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/maintnotifications"
@@ -17,37 +15,14 @@ import (
 	"github.com/dlock/dlock/backend"
 )
 
-// Dial returns a node over a client of its own, which build makes from options
-// that carry the URL's hosts and credentials. It does no I/O.
-func Dial(u *backend.URL, cfg Config, build func(*redis.UniversalOptions) redis.UniversalClient) (*Node, error) {
-	n := newNode(cfg)
-	n.owned = true
-	muted.Store(true)
-	return n.use(build(&redis.UniversalOptions{
-		Addrs:             u.Hosts,
-		Username:          u.Username,
-		Password:          u.Password,
-		AuthEmptyPassword: u.Username != "",
-		Dialer:            n.dialer(u),
-		TLSConfig:         u.TLS, // the dialer does the TLS, but this picks Cluster's ports
+// idleConns is small because each one that has died silently costs a renewal attempt.
+const idleConns = 2
 
-		// dlock does the retrying, and knows how much time there is for it.
-		MaxRetries:            -1,
-		DialerRetries:         1,
-		DialTimeout:           cfg.timeout(),
-		ReadTimeout:           cfg.timeout(),
-		ContextTimeoutEnabled: true,
-		// Few connections are ever used, but after this many failed dials in a
-		// row the pool tries only once a second.
-		PoolSize: 256,
-		// If they have died silently, each idle one costs a renewal attempt.
-		MaxIdleConns:    2,
-		WriteBufferSize: 64 << 10, // a renewal of many locks is large
-
-		Protocol:                 2,
-		DisableIdentity:          true,
-		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
-	}))
+// Dial returns a node over one server. It does no I/O.
+func Dial(u *backend.URL, addr string, db int, cfg Config, l Listener) *Node {
+	n := newNode(cfg, l)
+	n.topology = fixed{Connect(n.life, u, addr, db, cfg.timeout())}
+	return n
 }
 
 // Database reads the path of a URL as a database number.
@@ -59,26 +34,80 @@ func Database(path string) (int, error) {
 	return db, nil
 }
 
-func (n *Node) dialer(u *backend.URL) backend.DialFunc {
+// Connect returns a client of addr, with the URL's login, dialer and TLS. The end
+// of life closes it, and cuts short whatever it is waiting for. It does no I/O.
+func Connect(life context.Context, u *backend.URL, addr string, db int, timeout time.Duration) *redis.Client {
+	o := options(timeout)
+	o.Addr, o.DB, o.Dialer = addr, db, dialer(life, u.Dial, u.TLS)
+	o.Username, o.Password, o.AuthEmptyPassword = u.Username, u.Password, u.Username != ""
+	client := redis.NewClient(o)
+	context.AfterFunc(life, func() { _ = client.Close() })
+	return client
+}
+
+// spareFor returns a client that connects and logs in as a lent one does.
+func (n *Node) spareFor(lent *redis.Options) *redis.Client {
+	o := options(n.cfg.timeout())
+	o.Network, o.Addr, o.DB, o.Dialer = lent.Network, lent.Addr, lent.DB, dialer(n.life, lent.Dialer, nil)
+	o.Username, o.Password, o.AuthEmptyPassword = lent.Username, lent.Password, lent.AuthEmptyPassword
+	o.CredentialsProvider, o.CredentialsProviderContext = lent.CredentialsProvider, lent.CredentialsProviderContext
+	o.StreamingCredentialsProvider = lent.StreamingCredentialsProvider
+	o.ClientName, o.OnConnect = lent.ClientName, lent.OnConnect
+	o.ConnMaxLifetime = n.cfg.timeout() // only a dial asks the sentinels for the master
+	return redis.NewClient(o)
+}
+
+func options(timeout time.Duration) *redis.Options {
+	return &redis.Options{
+		// dlock does the retrying, and knows how much time there is for it.
+		MaxRetries:            -1,
+		DialerRetries:         1,
+		DialTimeout:           timeout,
+		ReadTimeout:           timeout,
+		ContextTimeoutEnabled: true,
+
+		PoolSize:         64, // few are in use, unless the server is silent
+		PipelinePoolSize: -1,
+		MaxIdleConns:     idleConns,
+		WriteBufferSize:  64 << 10, // a renewal of many locks is large
+
+		Protocol:                 2,
+		DisableIdentity:          true,
+		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
+	}
+}
+
+func dialer(life context.Context, dial backend.DialFunc, config *tls.Config) backend.DialFunc {
 	return func(ctx context.Context, network, addr string) (net.Conn, error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		defer context.AfterFunc(n.life, cancel)()
-		raw, err := u.Dial(ctx, network, addr)
+		defer context.AfterFunc(life, cancel)()
+		raw, err := dial(ctx, network, addr)
 		if err != nil {
-			return nil, err
+			unused, _ := net.Pipe()
+			return failedConn{unused, err}, nil //nolint:nilerr // see failedConn
 		}
-		conn := &mortalConn{raw, context.AfterFunc(n.life, func() { _ = raw.Close() })}
-		if u.TLS == nil {
+		conn := &mortalConn{raw, context.AfterFunc(life, func() { _ = raw.Close() })}
+		if config == nil {
 			return conn, nil
 		}
-		config := u.TLS.Clone()
+		config := config.Clone()
 		if config.ServerName == "" {
 			config.ServerName, _, _ = net.SplitHostPort(addr) // the dial has shown that it splits
 		}
 		return tls.Client(conn, config), nil
 	}
 }
+
+// A failedConn reports a failed dial at its first use. Told at once, go-redis
+// would write to its process-wide logger, and soon dial only once a second.
+type failedConn struct {
+	net.Conn
+	err error
+}
+
+func (c failedConn) Read([]byte) (int, error)  { return 0, c.err }
+func (c failedConn) Write([]byte) (int, error) { return 0, c.err }
 
 // A mortalConn closes with its node, even where go-redis is still waiting on it.
 type mortalConn struct {
@@ -89,19 +118,4 @@ type mortalConn struct {
 func (c *mortalConn) Close() error {
 	c.release()
 	return c.Conn.Close()
-}
-
-// go-redis has one logger for the process, and does not say which client a line
-// is about. So its default logger goes quiet once dlock has made a client. A
-// program that calls redis.SetLogger replaces this, and gets every line.
-func init() { redis.SetLogger(quietLogger{log.New(os.Stderr, "redis: ", log.LstdFlags)}) }
-
-var muted atomic.Bool
-
-type quietLogger struct{ stderr *log.Logger }
-
-func (l quietLogger) Printf(_ context.Context, format string, args ...any) {
-	if !muted.Load() {
-		l.stderr.Printf(format, args...)
-	}
 }

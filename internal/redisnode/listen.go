@@ -8,47 +8,57 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
 	"github.com/redis/go-redis/v9"
+
+	"github.com/dlock/dlock/internal/outage"
 )
 
-// Listen passes the node's messages to bells until Close. The index tells the
-// node from the others that share bells.
-func (n *Node) Listen(bells *Bells, index int) {
-	n.deaf = make(chan struct{})
-	go func() {
-		defer close(n.deaf)
-		retry := backoff.NewExponentialBackOff()
-		retry.InitialInterval, retry.MaxInterval = pollStep, n.cfg.TTL/6
-		for n.life.Err() == nil {
-			pause := n.cfg.TTL // rights are seldom granted from one moment to the next
-			if err := n.subscribe(bells, index); !redis.IsPermissionError(err) {
-				pause = retry.NextBackOff()
-			}
-			if n.listening.Swap(false) {
-				retry.Reset()
-				bells.ringAll() // so that the waiters change to polling
-			}
-			select {
-			case <-time.After(pause):
-			case <-n.life.Done():
-			}
-		}
-	}()
+// A Listener hears what the script publishes to this client. Its methods must not block.
+type Listener interface {
+	// Granted says that the ticket of that ID has been granted the lock.
+	Granted(id string, token int64)
+	// Look says that the ticket of that ID should ask again.
+	Look(id string)
+	// Missed says that messages may have been lost, so every waiter should ask again.
+	Missed()
 }
 
-func (n *Node) subscribe(bells *Bells, index int) error {
-	channel := n.keys.channel() + bells.client
-	sub := n.client.Subscribe(n.life, channel)
+// listen subscribes on this master, where the grants of its keys are published.
+// A Cluster would pass them on to any node, but that one could be down.
+func (s *server) listen() {
+	for retry := outage.Backoff(s.cfg.TTL); ; {
+		err := s.subscribe()
+		closed := errors.Is(err, redis.ErrClosed)
+		if s.listening.Swap(false) || closed {
+			retry.Reset()
+			s.listener.Missed() // and the replies will then tell the waiters to poll
+		}
+		pause := retry.NextBackOff()
+		if _, refused := errors.AsType[redis.Error](err); refused && !isOutage(err) {
+			pause = s.cfg.TTL // rights are seldom granted from one moment to the next
+		}
+		if closed || !outage.Sleep(s.life, pause) {
+			return
+		}
+	}
+}
+
+func (s *server) subscribe() error {
+	channel := s.keys.channel() + s.cfg.client
+	sub := s.master.Subscribe(s.life, channel)
 	defer sub.Close()
-	defer context.AfterFunc(n.life, func() { _ = sub.Close() })() // ends a Receive
+	defer context.AfterFunc(s.life, func() { _ = sub.Close() })() // ends a Receive
 
 	for probing := false; ; {
-		received, err := sub.ReceiveTimeout(n.life, max(n.cfg.TTL/6, 100*time.Millisecond))
+		wait := max(s.cfg.TTL/6, 100*time.Millisecond)
+		if !s.listening.Load() {
+			wait = s.cfg.timeout()
+		}
+		received, err := sub.ReceiveTimeout(s.life, wait)
 		if errors.Is(err, os.ErrDeadlineExceeded) && !probing {
 			// A PING would not show that this is a former master, where no grant is published.
 			probing = true
-			if err = n.client.Publish(n.life, channel, "").Err(); err == nil {
+			if err = s.client().Publish(s.life, channel, "").Err(); err == nil {
 				continue
 			}
 		}
@@ -58,14 +68,14 @@ func (n *Node) subscribe(bells *Bells, index int) error {
 		probing = false
 		switch m := received.(type) {
 		case *redis.Subscription:
-			n.listening.Store(true)
-			bells.ringAll() // messages were lost until now
+			s.listening.Store(true)
+			s.listener.Missed()
 		case *redis.Message:
 			id, news, _ := strings.Cut(m.Payload, " ")
 			if token, err := strconv.ParseInt(news, 10, 64); err == nil {
-				bells.Find(id).Grant(index, token)
+				s.listener.Granted(id, token)
 			} else {
-				bells.Find(id).Ring()
+				s.listener.Look(id)
 			}
 		}
 	}

@@ -34,10 +34,26 @@ local function open(key, waiters, leases, tickets)
   return q
 end
 
-local function forget(q, id)
-  call('ZREM', q.waiters, id)
-  call('ZREM', q.leases, id)
-  call('HDEL', q.tickets, id)
+local function forget(q, ...)
+  call('ZREM', q.waiters, ...)
+  call('ZREM', q.leases, ...)
+  call('HDEL', q.tickets, ...)
+end
+
+-- Lua can unpack only a few thousand values at a time.
+local function forget_all(q, ids)
+  for from = 1, #ids, 1000 do forget(q, unpack(ids, from, math.min(from + 999, #ids))) end
+end
+
+-- members returns the IDs of the sharers, and those of the waiters in order.
+local function members(q)
+  local sharers, waiters, waits = {}, call('ZRANGE', q.waiters, '0', '-1'), {}
+  if q.sharers == 0 then return sharers, waiters end
+  for _, id in ipairs(waiters) do waits[id] = true end
+  for _, id in ipairs(call('ZRANGE', q.leases, '0', '-1')) do
+    if not waits[id] then sharers[#sharers + 1] = id end
+  end
+  return sharers, waiters
 end
 
 -- Keys expire by a duration, never by a time. The server's clock moves on during
@@ -87,6 +103,12 @@ local function hold(q, t, expiry)
   q.kind = t.kind
 end
 
+local function wait(q, t, place)
+  call('ZADD', q.waiters, place, t.id)
+  save(q, t)
+  lease(q, t, now() + ttl)
+end
+
 -- A user without pub/sub rights must still be able to unlock.
 local function notify(t, news) redis.pcall('PUBLISH', channel .. t.client, t.id .. ' ' .. news) end
 
@@ -105,7 +127,7 @@ end
 local function prune(q)
   q.lapse = tonumber(call('ZRANGE', q.leases, '0', '0', 'WITHSCORES')[2])
   if q.lapse and q.lapse <= now() then
-    for _, id in ipairs(call('ZRANGEBYSCORE', q.leases, '-inf', digits(now()))) do forget(q, id) end
+    forget_all(q, call('ZRANGEBYSCORE', q.leases, '-inf', digits(now())))
     return prune(q)
   end
   if q.kind == 'write' then return end
@@ -114,12 +136,14 @@ local function prune(q)
     call('DEL', q.key)
     q.kind = nil
   elseif not shares(q.kind) and q.sharers > 0 then -- the key was deleted under them
-    for _, id in ipairs(call('ZRANGE', q.leases, '0', '-1')) do
-      if not call('ZSCORE', q.waiters, id) then forget(q, id) end
-    end
+    forget_all(q, (members(q)))
     q.sharers = 0
   end
 end
+
+-- A run blocks the server, so it admits only so many waiters. It asks the next
+-- in line to look, and that one's request carries on.
+local admissions = 64 + count
 
 -- settle grants the lock to the waiters whose turn has come. A grant keeps the
 -- ticket's expiry, so the deadline that its owner has counted stays true.
@@ -128,6 +152,8 @@ local function settle(q)
   while not q.kind or shares(q.kind) do
     local id, t = head(q)
     if not t or not fits(q, t) or guarded() then return end
+    if admissions == 0 then return notify(t, 'look') end
+    admissions = admissions - 1
     local expiry = tonumber(call('ZSCORE', q.leases, id))
     forget(q, id)
     if expiry then

@@ -5,13 +5,6 @@
 local WAITING, HELD, BROKEN, GONE = 1, 2, 3, 4
 local count, replies = (#KEYS - 2) / 4, {}
 
--- A vote comes only from RedLock: the place in the queue, the number of the
--- attempt, and a token.
-local function read_vote(text)
-  local order, attempt, token, final = string.match(text, '^(%d+) (%d+) (%d+) (%l+)$')
-  return order and { order = order, attempt = tonumber(attempt), token = tonumber(token), final = final == 'true' }
-end
-
 local function quick(i)
   local key, leases, verb, id = KEYS[4 * i - 1], KEYS[4 * i + 1], ARGV[4 * i], ARGV[4 * i + 1]
   if verb == 'remove' then
@@ -22,8 +15,7 @@ local function quick(i)
     local record = ARGV[4 * i + 2]
     local rest = string.match(record, '^dlock1 %x+ waiting 0() %d+ write ')
     if not rest or call('EXISTS', key, leases) > 0 or guarded() then return end
-    local vote = read_vote(ARGV[4 * i + 3])
-    local token = vote and vote_token(vote, 0) or next_token()
+    local token = first_token(ARGV[4 * i + 3])
     call('SET', key, 'dlock1 ' .. id .. ' held ' .. token .. string.sub(record, rest), 'PX', ARGV[1])
     return { HELD, tonumber(token) }
   end

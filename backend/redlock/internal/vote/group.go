@@ -1,0 +1,98 @@
+package vote
+
+import (
+	"time"
+
+	"github.com/dlock/dlock/backend"
+)
+
+// A Group is what all the claims of one client know of the nodes.
+type Group struct {
+	// Links has an entry for each node. After a change, step every claim.
+	Links []Link
+	// Validity is how long a request confirms a ticket for. It is below the TTL.
+	TTL, Validity time.Duration
+
+	token int64 // the highest that was proposed or seen
+}
+
+// A Link says whether a node answers this client.
+type Link struct {
+	Down bool
+	// Err is why it is down, or nil if it is only silent. Failed is when that was last seen.
+	Err    error
+	Failed time.Time
+}
+
+// Quorum is a majority of the configured nodes, whichever of them are up.
+func (g *Group) Quorum() int { return len(g.Links)/2 + 1 }
+
+// CutOff reports whether the nodes that are down leave no majority.
+func (g *Group) CutOff() bool {
+	down := 0
+	for _, link := range g.Links {
+		if link.Down {
+			down++
+		}
+	}
+	return g.blocking(down)
+}
+
+// blocking reports whether n nodes leave too few for a majority.
+func (g *Group) blocking(n int) bool { return n > len(g.Links)-g.Quorum() }
+
+// propose returns rising tokens, so that nodes accept those that they get in order.
+func (g *Group) propose(now time.Time) int64 {
+	g.token = max(g.token+1, now.UnixMicro())
+	return g.token
+}
+
+// Verb names an operation of a node's script.
+type Verb string
+
+// The verbs.
+const (
+	Enqueue   Verb = "enqueue"
+	Try       Verb = "try"
+	Yield     Verb = "yield"
+	Restore   Verb = "restore"
+	Withdraw  Verb = "withdraw"
+	Remove    Verb = "remove"
+	Downgrade Verb = "downgrade"
+)
+
+// Stores reports whether the operation can add the ticket to a node.
+func (v Verb) Stores() bool { return v == Enqueue || v == Try || v == Yield || v == Restore }
+
+// A Request is for the caller to send, and to hand back with its answer.
+type Request struct {
+	Node    int
+	Verb    Verb
+	Attempt int
+	Token   int64
+	Final   bool // the token is not a proposal
+	// Behind means that it should not overtake the requests before it.
+	Behind bool
+
+	serial int
+	sent   time.Time
+}
+
+// An Answer is what came of a request.
+type Answer struct {
+	// Status is Unknown if the answer was lost, or the node refused.
+	Status backend.Status
+	Token  int64
+	// Recheck is when a waiter should ask again if it hears nothing.
+	Recheck time.Duration
+	// Refusal is the node's error about this request.
+	Refusal error
+}
+
+func (a Answer) holds() bool { return a.Status == backend.Held || a.Status == backend.Revoked }
+
+// passed reads both clocks: the monotonic one stands still while a machine is
+// suspended, and the wall clock can be set back.
+func passed(now, deadline time.Time) bool {
+	return !now.Before(deadline) || !now.Round(0).Before(deadline.Round(0))
+}

@@ -1,0 +1,135 @@
+package redlock
+
+import (
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/dlock/dlock/backend/redlock/internal/vote"
+	"github.com/dlock/dlock/internal/redisnode"
+)
+
+// A node that owes an answer is silent once it has given none for this many of its
+// round trips, and at least minSilence. Taking a slow node for silent costs only time.
+const (
+	silentTrips = 4
+	minSilence  = 300 * time.Millisecond
+)
+
+// A node is one Redis, and tells whether it is up. One that has failed or is silent
+// gets only pings until it answers, so that requests do not pile up behind it.
+type node struct {
+	*redisnode.Node
+	store *store
+	index int
+	addr  string
+
+	// store.mu guards the rest.
+	facts     *redisnode.Facts // nil until it has been probed; it has no vote before
+	epoch     int              // rises when it comes up; requests of an earlier one are written off
+	awaited   int
+	heard     time.Time // the last answer, or the first request after it
+	roundTrip time.Duration
+	timer     *time.Timer // to look for silence or, while it is down, to ping
+	timing    bool
+	retry     *backoff.ExponentialBackOff
+}
+
+func (n *node) linkLocked() *vote.Link { return &n.store.group.Links[n.index] }
+
+// sendLocked sends op, and calls done under store.mu.
+func (n *node) sendLocked(op redisnode.Op, first bool, done func(vote.Answer)) {
+	epoch, sent := n.epoch, time.Now()
+	if n.awaited++; n.awaited == 1 {
+		n.heard = sent
+	}
+	if !n.timing {
+		n.wakeInLocked(n.silenceLocked())
+	}
+	n.Go(op, first, func(reply redisnode.Reply, err error) {
+		n.store.mu.Lock()
+		defer n.store.mu.Unlock()
+		now := time.Now()
+		if epoch == n.epoch {
+			n.awaited, n.heard = n.awaited-1, now
+		}
+		if err != nil && !redisnode.Refused(err) {
+			if epoch == n.epoch {
+				n.downLocked(err)
+			}
+			done(vote.Answer{})
+			return
+		}
+		// The estimate falls at once, so that an outage leaves no long wait behind.
+		n.roundTrip = min(now.Sub(sent), (n.roundTrip+now.Sub(sent))/2)
+		if op != redisnode.Ping { // a read-only server answers those
+			n.retry.Reset()
+		}
+		done(answerOf(reply, err))
+		n.upLocked()
+	})
+}
+
+func answerOf(reply redisnode.Reply, refusal error) vote.Answer {
+	return vote.Answer{Status: reply.Status, Token: reply.Token, Recheck: reply.Recheck, Refusal: refusal}
+}
+
+func (n *node) silenceLocked() time.Duration { return max(minSilence, silentTrips*n.roundTrip) }
+
+func (n *node) wakeInLocked(d time.Duration) {
+	if n.timing = true; n.timer == nil {
+		n.timer = time.AfterFunc(d, n.tick)
+	} else {
+		n.timer.Reset(d)
+	}
+}
+
+func (n *node) tick() {
+	n.store.mu.Lock()
+	defer n.store.mu.Unlock()
+	n.timing = false
+	switch left := n.silenceLocked() - time.Since(n.heard); {
+	case n.store.life.Err() != nil:
+	case n.linkLocked().Down:
+		// The last ping may hang on a dead connection, so this one does not wait for it.
+		n.wakeInLocked(n.retry.NextBackOff())
+		n.sendLocked(redisnode.Ping, true, func(vote.Answer) {})
+	case n.awaited == 0:
+	case left > 0:
+		n.wakeInLocked(min(left, minSilence))
+	default:
+		n.downLocked(nil)
+	}
+}
+
+// downLocked notes a failure, or silence if err is nil.
+func (n *node) downLocked(err error) {
+	link := n.linkLocked()
+	// One lost batch fails many requests at once, and need not step the claims each time.
+	news := !link.Down || time.Since(link.Failed) > time.Millisecond && n.store.group.CutOff()
+	if !link.Down {
+		n.wakeInLocked(n.retry.NextBackOff())
+	}
+	if link.Down, link.Err = true, err; news {
+		link.Failed = time.Now()
+		n.store.eachLocked(func(*vote.Claim) {})
+	}
+}
+
+func (n *node) upLocked() {
+	if link := n.linkLocked(); link.Down {
+		*link, n.epoch, n.awaited = vote.Link{}, n.epoch+1, 0
+		n.store.eachLocked(func(c *vote.Claim) { c.Reconnected(n.index) })
+	}
+}
+
+// The node is the listener of its own messages.
+
+func (n *node) Granted(id string, _ int64) { n.store.tell(id, n.index, (*vote.Claim).Told) }
+func (n *node) Look(id string)             { n.store.tell(id, n.index, (*vote.Claim).Look) }
+
+func (n *node) Missed() {
+	n.store.mu.Lock()
+	defer n.store.mu.Unlock()
+	n.store.eachLocked(func(c *vote.Claim) { c.Look(n.index) })
+}

@@ -1,0 +1,79 @@
+-- RedLock's operations, in place of those of one Redis.
+--
+-- A record keeps the attempt that made it. A request of a later attempt gives back
+-- what that record held. One of an earlier attempt, however late, cannot.
+
+-- current returns the ticket, unless the vote gives it back.
+local function current(q, id, vote)
+  local t = find(q, id)
+  if not t or vote.attempt <= tonumber(t.attempt) then return t end
+  drop(q, t)
+  prune(q)
+end
+
+local function join(q, id, record, vote, try)
+  local t = current(q, id, vote)
+  if t then
+    lease(q, t, now() + ttl)
+  else
+    t = decode(record)
+    if fits(q, t) and not head(q) then
+      t.token = vote_token(vote, tonumber(t.token))
+      hold(q, t, now() + ttl)
+      return report(q, t)
+    elseif try then
+      settle(q)
+      return { GONE }
+    end
+    wait(q, t, vote.place)
+    t = find(q, id) -- it may have gone to the front
+  end
+  if t.state ~= 'waiting' then
+    t.token = vote_token(vote, tonumber(t.token))
+    save(q, t)
+  end
+  return report(q, t)
+end
+
+function ops.enqueue(q, id, record, text)
+  refuse_if_guarded()
+  return join(q, id, record, read_vote(text), false)
+end
+
+function ops.try(q, id, record, text)
+  refuse_if_guarded()
+  return join(q, id, record, read_vote(text), true)
+end
+
+-- yield lets the next in line have this node, even if the ticket is older.
+function ops.yield(q, id, record, text)
+  current(q, id, read_vote(text))
+  settle(q)
+  return ops.enqueue(q, id, record, text)
+end
+
+-- withdraw is remove for a ticket that may come back, so a late one must be harmless.
+function ops.withdraw(q, id, _, text)
+  local t = find(q, id)
+  if t and read_vote(text).attempt > tonumber(t.attempt) then ops.remove(q, id) end
+  return { GONE }
+end
+
+-- restore puts a holder at the front of the queue. A majority has just confirmed
+-- it, so the guard has no forgotten rival to protect.
+function ops.restore(q, id, record, text)
+  even_if_full(q)
+  local vote, t = read_vote(text), find(q, id)
+  if t and t.state == 'waiting' then drop(q, t) end
+  vote.place = '0'
+  return join(q, id, (string.gsub(record, ' waiting 0 ', ' waiting ' .. digits(vote.token) .. ' ', 1)), vote, false)
+end
+
+local renew = ops.renew
+
+function ops.renew(q, id, _, text)
+  local t = find(q, id)
+  if not t or read_vote(text).attempt ~= tonumber(t.attempt) then return { GONE } end
+  return renew(q, id)
+end
+
