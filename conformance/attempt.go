@@ -38,13 +38,12 @@ func (e *env) start(ctx context.Context, l dlock.Locker) *attempt {
 	return a
 }
 
-// adopt checks what every grant must satisfy, and frees it when the case ends.
+// adopt checks what every grant must satisfy, and keeps it to be freed when the case ends.
 func (e *env) adopt(lease *dlock.Lease, err error) {
 	if (lease == nil) == (err == nil) {
 		e.fatalf("got the lease %v with the error %v, want exactly one", lease, err)
 	}
 	if lease != nil {
-		e.cleanup(func() { _ = lease.Unlock() })
 		e.mu.Lock()
 		e.leases = append(e.leases, lease)
 		e.mu.Unlock()

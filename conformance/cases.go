@@ -77,6 +77,7 @@ func cases() []testCase {
 		topic("Rule11_Names", nameCases()),
 		topic("Rule12_NothingPilesUp", leakCases(), closeCases()),
 		topic("Races", raceCases(), lapseRaceCases()),
+		topic("Progress", networkCases(), loadCases()),
 		topic("Settings", settingCases()),
 		topic("Multi", multiCases()),
 		topic("Semaphore", semaphoreCases()),

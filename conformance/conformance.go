@@ -14,8 +14,9 @@
 // Subtests are named for the rule that they check, so -run
 // TestConformance/Rule05 picks one rule. A case is skipped, with the reason,
 // only for a guarantee that the backend does not declare, a feature that it does
-// not support, or something that the [Harness] leaves out. A case that fails
-// prints the last calls to the backend, with their results and times.
+// not support, something that the [Harness] leaves out, or a backend that serves
+// too few calls at once for it. A case that fails prints the last calls to the
+// backend, with their results and times.
 package conformance
 
 import (

@@ -101,6 +101,11 @@ func (c testCase) checkAndSignal(ctx context.Context, h Harness, underWay func()
 		for _, p := range e.peers {
 			p.heal()
 		}
+		var unlocking sync.WaitGroup
+		for _, lease := range e.leases {
+			unlocking.Go(func() { _ = lease.Unlock() })
+		}
+		unlocking.Wait()
 		for _, cleanup := range slices.Backward(e.cleanups) {
 			cleanup()
 		}

@@ -13,6 +13,7 @@ func breakCases() []testCase {
 		testCase{name: "KeepsValidUntil", run: breakKeepsValidUntil, lapses: true}.only(writer),
 		testCase{name: "WaitsOutACutOffHolder", run: breakWaitsOutACutOffHolder, lapses: true}.only(writer),
 		testCase{name: "EndsEveryReader", run: breakEndsEveryReader, lapses: true}.only(reader),
+		testCase{name: "ReachesAWaitingMulti", run: breakReachesAWaitingMulti, slow: true}.only(multi),
 		testCase{name: "Forced", run: forceBreak}.on(writer, reader),
 		testCase{name: "SparesTheNextHolder", run: breakSparesTheNextHolder, lapses: true}.only(writer),
 	)
@@ -80,6 +81,22 @@ func breakEndsEveryReader(e *env) {
 	}
 	e.free(operator)
 	e.unlock(bystander)
+}
+
+// No work runs under a name that a multi-lock has while it waits for another. It
+// lets go at its next renewal, and asks again.
+func breakReachesAWaitingMulti(e *env) {
+	operator, a := e.inspector(), e.client()
+	lease := e.lock(operator.rival())
+	waiter := a.queue(a.subject())
+	e.must(e.bounded(e.ttl()/3+prompt, "Break of a name that a waiting Multi has", func() error {
+		return operator.Break(e.ctx, asideName)
+	}), "Break")
+	waiter.pending()
+	e.unlock(lease)
+	lease = waiter.granted(prompt)
+	e.busy(operator.Mutex(asideName))
+	e.unlock(lease)
 }
 
 func forceBreak(e *env) {

@@ -15,16 +15,19 @@ func (e *env) apart() (first, rest *faultnet.Proxy) {
 	if len(e.h.Addrs) < 3 {
 		e.skip("the harness has fewer than three addresses")
 	}
-	first, rest = faultnet.New(e.h.Dial), faultnet.New(e.h.Dial)
-	e.cleanup(first.Close)
-	e.cleanup(rest.Close)
-	e.h.Dial = func(ctx context.Context, network, addr string) (net.Conn, error) {
-		if addr == e.h.Addrs[0] {
-			return first.Dial(ctx, network, addr)
-		}
-		return rest.Dial(ctx, network, addr)
-	}
+	first, rest = e.newProxy(), e.newProxy()
+	e.h.Dial = fork(first.Dial, rest.Dial, func(addr string) bool { return addr == e.h.Addrs[0] })
 	return first, rest
+}
+
+// fork reaches the chosen addresses in one way, and the rest in another.
+func fork(chosen, rest backend.DialFunc, choose func(addr string) bool) backend.DialFunc {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if choose(addr) {
+			return chosen(ctx, network, addr)
+		}
+		return rest(ctx, network, addr)
+	}
 }
 
 // One server misses a holder, a waiter and a removal, so that it takes the next

@@ -68,8 +68,8 @@ func races(scenes []scene) func(*env) {
 // playEach plays a scene once for each request of its slow call.
 func (e *env) playEach(s scene, slow, other *peer, newLedger func(scene string) *ledger) {
 	for skip := range maxRequests * len(e.h.Addrs) {
-		slow.renew() // the beat, which a lease that tickets share needs
-		other.renew()
+		slow.beat()
+		other.beat()
 		r := &race{ledger: newLedger(fmt.Sprintf("%s, at request %d", s.name, skip+1)), slow: slow, other: other, skip: skip}
 		s.play(r)
 		if r.drain(other); !r.caught {
@@ -138,8 +138,8 @@ func steadyConflict(e *env) {
 		"Renew":   func(l *ledger) func() { return l.hold(slow, backend.Read).renew },
 		"Remove":  func(l *ledger) func() { return l.hold(slow, backend.Read).remove },
 	} {
-		slow.renew()
-		other.renew()
+		slow.beat()
+		other.beat()
 		l := e.newLedger(name + " while readers keep coming")
 		call := prepare(l)
 		hold := slow.proxy.HoldRequests(0)

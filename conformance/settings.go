@@ -12,7 +12,6 @@ import (
 	"sync"
 
 	"github.com/dlock/dlock/backend"
-	"github.com/dlock/dlock/internal/faultnet"
 )
 
 // dlock parses these settings for every driver, so a backend that forgets one
@@ -103,9 +102,7 @@ func (e *env) parseURL() *backend.URL {
 // openWith opens the harness's URL with a change, and takes a free lock. It
 // reports whether that worked, and what the client sent.
 func (e *env) openWith(change func(*backend.URL)) (sent [][]byte, ok bool) {
-	proxy := faultnet.New(e.h.Dial)
-	defer proxy.Close()
-	rec := new(recording)
+	proxy, rec := e.newProxy(), new(recording)
 	u := e.parseURL()
 	u.Settings = e.settings
 	u.Dial = func(ctx context.Context, network, addr string) (net.Conn, error) {

@@ -1,0 +1,117 @@
+package conformance
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/dlock/dlock"
+	"github.com/dlock/dlock/backend"
+)
+
+// Nothing waits behind work that it does not need.
+func loadCases() []testCase {
+	return slices.Concat(
+		testCase{name: "Flood", run: floodCostsNoHold, turn: allCPU}.only(writer),
+		testCase{name: "ManyWaits", run: manyWaitsStallNothing, slow: true}.only(writer),
+		testCase{name: "ManyReaders", run: manyReadersEnterTogether}.only(writer),
+	)
+}
+
+// A renewal and a release are sent just behind thousands of new requests. The
+// release must overtake a good part of them, however fast the server is.
+func floodCostsNoHold(e *env) {
+	const size = 2000
+	e.needNetwork()
+	a, b := e.client(), e.client()
+	kept, released := e.lock(a.Mutex("kept")), e.lock(a.subject())
+	waiter := b.queue(b.rival())
+
+	flood, ebb := context.WithCancel(e.ctx)
+	defer ebb()
+	flooded := make(chan struct{})
+	a.tap.once(opRenew, func(ctx context.Context, c call) ([]backend.State, error) {
+		var begun sync.WaitGroup
+		hold := a.proxy.HoldRequests(0) // so that none is served before all are made
+		for _, name := range numbered("flood", size) {
+			begun.Add(1)
+			e.spawn(func() {
+				begun.Done()
+				if lease, err := a.Mutex(name).Lock(flood); err == nil {
+					<-flood.Done()
+					_ = lease.Unlock()
+				}
+			})
+		}
+		begun.Wait()
+		hold.Release()
+		close(flooded)
+		return c.send(ctx)
+	})
+	a.tap.once(opRemove, func(ctx context.Context, c call) ([]backend.State, error) {
+		before := a.tap.count(opEnqueue)
+		states, err := c.send(ctx)
+		if served := a.tap.count(opEnqueue) - before; served > size*3/4 {
+			e.errorf("a release waited while %d new requests were served", served)
+		}
+		return states, err
+	})
+	until := kept.ValidUntil()
+	e.await(flooded, e.lapse(), "a renewal")
+	e.unlock(released)
+	e.await(waiter.done, prompt, "a release to get past a flood of new requests")
+	e.eventually(e.lapse(), "a renewal to get past a flood of new requests", func() bool {
+		e.must(kept.Err(), "a hold during a flood of new requests")
+		return kept.ValidUntil().After(until)
+	})
+}
+
+// A backend that spends a connection or a stream on each wait runs out of them.
+func manyWaitsStallNothing(e *env) {
+	const count, batch = 150, 10
+	e.settings.TTL = max(e.settings.TTL, longTTL)
+	a, b := e.client(), e.client()
+	b.deafToRenewals()
+	names, leases, waiters := numbered("awaited", count), make([]*dlock.Lease, count), make([]*attempt, count)
+	for first := 0; first < count; first += batch {
+		e.together(batch, func(i int) {
+			i += first
+			leases[i] = e.start(e.ctx, a.Mutex(names[i])).granted(e.recovery())
+			waiters[i] = e.start(e.ctx, b.Mutex(names[i]))
+		})
+	}
+	e.eventually(e.recovery(), "every waiter to be queued", func() bool { return b.tap.queued() >= count })
+	waiters[count-1].blocked()
+
+	_, err := e.try(e.ctx, b.Mutex("free"))
+	e.must(err, "TryLock of a free name, while the client waits for many")
+	for _, i := range []int{0, count / 2, count - 1} {
+		e.unlock(leases[i])
+		waiters[i].granted(prompt)
+	}
+}
+
+// A backend that admits readers in steps must take each step unasked. The queue
+// doubles for as long as that is quick, since its cost may grow with its length.
+func manyReadersEnterTogether(e *env) {
+	const most = 256
+	e.settings.TTL = max(e.settings.TTL, longTTL)
+	a, b := e.client(), e.client()
+	b.deafToRenewals()
+	lease := e.lock(a.writer())
+	var readers []*attempt
+	for took := time.Duration(0); len(readers) < most && took < settle; {
+		began := time.Now()
+		for range max(len(readers), 8) {
+			readers = append(readers, e.start(e.ctx, b.reader()))
+		}
+		e.eventually(e.recovery(), "every reader to be queued", func() bool { return b.tap.queued() >= len(readers) })
+		took = time.Since(began)
+	}
+	e.unlock(lease)
+	for _, r := range readers {
+		r.granted(prompt)
+	}
+	e.busy(a.writer())
+}
