@@ -97,10 +97,15 @@ func renewalsDuringEnqueue(e *env) {
 		var state backend.State
 		return func() { state, _ = p.tap.Enqueue(e.ctx, t, false) }, func(deliver func()) {
 			e.sleep(e.ttl() * 9 / 8)
-			deliver()
 			// A call that holds a lock on the server may have kept the renewals out.
-			_, err := e.try(e.ctx, holder.Mutex(t.Name))
-			if (state.Status == backend.Held || err == nil) && lease.Err() == nil {
+			until := lease.ValidUntil()
+			deliver()
+			granted := state.Status == backend.Held
+			if !granted {
+				_, err := e.try(e.ctx, holder.Mutex(t.Name))
+				granted = err == nil
+			}
+			if granted && time.Now().Before(until) {
 				e.fatalf("%q was granted beside a holder that renewed while a newcomer's request was kept back", t.Name)
 			}
 		}
@@ -111,11 +116,9 @@ func renewalsDuringEnqueue(e *env) {
 func twoClearTheDead(e *env) {
 	e.needNetwork()
 	dead := e.client()
-	var names []string
-	for i := range maxRequests {
-		names = append(names, "dead-"+strconv.Itoa(i))
-		e.lock(dead.Mutex(names[i]))
-	}
+	names := numbered("dead", maxRequests)
+	dead.tap.inject(opRemove, fail)
+	e.together(len(names), func(i int) { e.start(e.ctx, dead.Mutex(names[i])).granted(e.recovery()) })
 	dead.silence()
 	died := time.Now()
 	e.settings.TTL = max(e.settings.TTL, longTTL)

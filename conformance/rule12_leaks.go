@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 )
 
 func leakCases() []testCase {
@@ -105,14 +106,17 @@ func (e *env) goroutines() func() int {
 
 // subsides waits until count is at most limit.
 func (e *env) subsides(what string, limit int, count func() int) {
-	var n int
-	for range (e.lapse() + prompt) / settle {
-		if n = count(); n <= limit {
+	deadline := time.Now().Add(e.lapse() + prompt)
+	for pause := 5 * poll; ; pause *= 2 { // a count of goroutines stops the whole process
+		n := count()
+		if n <= limit {
 			return
 		}
-		e.sleep(settle)
+		if time.Now().After(deadline) {
+			e.fatalf("%d %s remain, want at most %d", n, what, limit)
+		}
+		e.sleep(min(pause, prompt, time.Until(deadline)))
 	}
-	e.fatalf("%d %s remain, want at most %d", n, what, limit)
 }
 
 // proxyGoroutines is the most that the suite's proxy runs for one connection.
