@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"regexp"
@@ -51,45 +52,47 @@ var trials = []trial{
 
 // These flaws lie between a request and its reply, or in how a connection is
 // made, so the backend is on the network.
-var casTrials = map[casSetUp][]trial{
-	{}: {
-		{createsBlindly, "Races/Enqueue", "two writers ask for a free name, at request 2"},
-		{enqueueForces, "Races/Enqueue", "was granted while"},
-		{enqueueForces, "Races/Permits", "two ask for the last permit"},
-		{drawsTokenEarly, "Races/Enqueue", "after a hold with"},
-		{renewalForces, "Races/Renew", "is gone, though it was not removed"},
-		{renewalForces, "Races/LapseDuringRenew", "TryLock of a lock that is taken"},
-		{renewalGivesUp, "Races/Renew", "is gone, though it was not removed"},
-		{removalForces, "Races/Remove", "is gone, though it was not removed"},
-		{deletesBlindly, "Races/Remove", "the last reader leaves, while another comes"},
-		{deletesBlindly, "Races/OwnCalls", "while its retry gets through"},
-		{deletesBlindly, "Races/LapseDuringRemove", "TryLock of a lock that is taken"},
-		{removalGivesUp, "Races/Remove", "was removed, and is back"},
-		{retryRevives, "Races/OwnCalls", "was removed, and is back"},
-		{retryRevives, "Races/LapseDuringRenew", "lapsed during a call, and is back"},
-		{retryPrunesStale, "Races/RenewalsDuringEnqueue", "granted beside a holder that renewed"},
-		{downgradeForces, "Races/Downgrade", "a writer downgrades, while a reader queues"},
-		{breaksByPlace, "Races/Break", "while the lock changes hands, at request 2"},
-		{forcesInTheEnd, "Races/SteadyConflict", "while readers keep coming"},
-		{clearsBlindly, "Races/TwoClearTheDead", "was granted while"},
-		{watchesFromNow, "Races/Wait", "a wake-up was lost"},
-		{countsInTheQueue, "Rule07_Fencing/TokensRise", "a write hold has the token"},
-		{expiresByReadersTTL, "Rule04_Watchdog/ShortTTLSparesALongOne", "longer TTL"},
-		{expiresByWritersTTL, "Rule04_Watchdog/ShortTTLSparesALongOne", "longer TTL"},
-		{expiresByLongestTTL, "Rule04_Watchdog/LongTTLKeepsNoShortOne", "to lapse by its own TTL"},
-		{tryNeverClears, "Rule04_Watchdog/TryClearsTheDead", "the first TryLock"},
-		{dropsUnreadable, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
-		{dropsUnreadableLater, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
-		{readsAnyVersion, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
-		{expiresSeparately, "Rule02_HeldOrNot/CutOffWhileAcquiring/Writer", "for a grant"},
-		{countsFromReply, "Rule05_ToldFirst/ValidityCountsFromSend", "must count from when the request was sent"},
-		{ignoresTLS, "Settings/TLS", "tls=true is ignored"},
-		{ignoresLogin, "Settings/Credentials", "credentials are ignored"},
-		{ignoresTTL, "Settings/TTLAndGrace", "ttl is ignored"},
-		{ignoresGrace, "Settings/TTLAndGrace", "grace=500ms is ignored"},
-		{ignoresPrefix, "Rule11_Names/PrefixesKeepApart", "for a grant"},
-		{ignoresOffset, "Rule07_Fencing/TokenOffset", "a write hold has the token"},
-	},
+var casTrials = []trial{
+	{createsBlindly, "Races/Enqueue", "two writers ask for a free name, at request 2"},
+	{enqueueForces, "Races/Enqueue", "was granted while"},
+	{enqueueForces, "Races/Permits", "two ask for the last permit"},
+	{drawsTokenEarly, "Races/Enqueue", "after a hold with"},
+	{renewalForces, "Races/Renew", "is gone, though it was not removed"},
+	{renewalForces, "Races/LapseDuringRenew", "TryLock of a lock that is taken"},
+	{renewalGivesUp, "Races/Renew", "is gone, though it was not removed"},
+	{removalForces, "Races/Remove", "is gone, though it was not removed"},
+	{deletesBlindly, "Races/Remove", "the last reader leaves, while another comes"},
+	{deletesBlindly, "Races/OwnCalls", "while its retry gets through"},
+	{deletesBlindly, "Races/LapseDuringRemove", "TryLock of a lock that is taken"},
+	{removalGivesUp, "Races/Remove", "was removed, and is back"},
+	{retryRevives, "Races/OwnCalls", "was removed, and is back"},
+	{retryRevives, "Races/LapseDuringRenew", "lapsed during a call, and is back"},
+	{retryPrunesStale, "Races/RenewalsDuringEnqueue", "granted beside a holder that renewed"},
+	{downgradeForces, "Races/Downgrade", "a writer downgrades, while a reader queues"},
+	{breaksByPlace, "Races/Break", "while the lock changes hands, at request 2"},
+	{forcesInTheEnd, "Races/SteadyConflict", "while readers keep coming"},
+	{clearsBlindly, "Races/TwoClearTheDead", "was granted while"},
+	{watchesFromNow, "Races/Wait", "a wake-up was lost"},
+	{countsInTheQueue, "Rule07_Fencing/TokensRise", "a write hold has the token"},
+	{expiresByReadersTTL, "Rule04_Watchdog/ShortTTLSparesALongOne", "longer TTL"},
+	{expiresByWritersTTL, "Rule04_Watchdog/ShortTTLSparesALongOne", "longer TTL"},
+	{expiresByLongestTTL, "Rule04_Watchdog/LongTTLKeepsNoShortOne", "to lapse by its own TTL"},
+	{tryNeverClears, "Rule04_Watchdog/TryClearsTheDead", "the first TryLock"},
+	{dropsUnreadable, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
+	{dropsUnreadableLater, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
+	{readsAnyVersion, "Rule01_Exclusion/UnreadableEntryIsAWriter", "behind the unreadable entry"},
+	{expiresSeparately, "Rule02_HeldOrNot/CutOffWhileAcquiring/Writer", "for a grant"},
+	{countsFromReply, "Rule05_ToldFirst/ValidityCountsFromSend", "must count from when the request was sent"},
+	{ignoresTLS, "Settings/TLS", "tls=true is ignored"},
+	{ignoresLogin, "Settings/Credentials", "credentials are ignored"},
+	{ignoresTTL, "Settings/TTLAndGrace", "ttl is ignored"},
+	{ignoresGrace, "Settings/TTLAndGrace", "grace=500ms is ignored"},
+	{ignoresPrefix, "Rule11_Names/PrefixesKeepApart", "for a grant"},
+	{ignoresOffset, "Rule07_Fencing/TokenOffset", "a write hold has the token"},
+}
+
+// These need more than one plain address.
+var casTrialsElsewhere = map[casSetUp][]trial{
 	{tls: true}: {
 		{trustsAnyServer, "Settings/TLS", "tls_ca is ignored"},
 		{ignoresServerName, "Settings/TLS", "tls_server_name is ignored"},
@@ -98,7 +101,6 @@ var casTrials = map[casSetUp][]trial{
 		{leaksGoroutines, "Rule12_NothingPilesUp/InTheClient", "goroutines remain"},
 		{leaksConnections, "Rule12_NothingPilesUp/InTheClient", "connections remain"},
 	},
-	{addrs: 5}: {{leaksGoroutines, "Rule12_NothingPilesUp/InTheClient", "goroutines remain"}},
 }
 
 func TestBrokenToysFail(t *testing.T) {
@@ -111,30 +113,34 @@ func TestBrokenToysFail(t *testing.T) {
 	}
 }
 
-// On the plain set-up, TestSoundCAS shows that the same cases pass without the flaw.
-func TestBrokenCASFails(t *testing.T) {
+// The two halves take turns, because together they would starve short leases.
+func TestCAS(t *testing.T) {
 	t.Parallel()
-	var running sync.WaitGroup
-	for setUp, trials := range casTrials {
-		for _, tr := range trials {
-			running.Go(func() { t.Run(string(tr.flaw), func(t *testing.T) { tr.fails(t, casHarness(t, tr.flaw, setUp)) }) })
-			time.Sleep(pace)
+	t.Run("Broken", func(t *testing.T) {
+		var running sync.WaitGroup
+		start := func(f flaw, setUp casSetUp, check func(*testing.T, Harness)) {
+			running.Go(func() { t.Run(cmp.Or(string(f), "Sound"), func(t *testing.T) { check(t, casHarness(t, f, setUp)) }) })
+			time.Sleep(3 * pace)
 		}
-		if setUp != (casSetUp{}) {
-			running.Go(func() { t.Run("Sound", func(t *testing.T) { trials[0].passes(t, casHarness(t, sound, setUp)) }) })
+		for setUp, trials := range casTrialsElsewhere {
+			start(sound, setUp, trials[0].passes)
+			for _, tr := range trials {
+				start(tr.flaw, setUp, tr.fails)
+			}
 		}
-	}
-	running.Wait()
-}
-
-// It leaves out the cases that take all the CPU, since other tests run beside it.
-func TestSoundCAS(t *testing.T) {
-	t.Parallel()
-	h, err := casHarness(t, sound, casSetUp{}).resolve()
-	if err != nil {
-		t.Fatal(err)
-	}
-	schedule(t, h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == allCPU }))
+		for _, tr := range casTrials {
+			start(tr.flaw, casSetUp{}, tr.fails)
+		}
+		running.Wait()
+	})
+	// The cases that take all the CPU are left out, since other tests run beside this.
+	t.Run("Sound", func(t *testing.T) {
+		h, err := casHarness(t, sound, casSetUp{}).resolve()
+		if err != nil {
+			t.Fatal(err)
+		}
+		schedule(t, h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == allCPU }))
+	})
 }
 
 func TestFailureShowsTheLastCalls(t *testing.T) {

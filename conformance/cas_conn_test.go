@@ -33,7 +33,7 @@ func (c *casConn) hangUp() {
 }
 
 func openCAS(ctx context.Context, u *backend.URL) (backend.Backend, error) {
-	c := &casClient{flaw: flaw(u.Params["flaw"]), url: u, login: u.Username + ":" + u.Password, idle: make(chan *casConn, 4)}
+	c := &casClient{flaw: flaw(u.Params["flaw"]), url: u, login: u.Username + ":" + u.Password, idle: make(chan *casConn, 32)}
 	given := u.Settings
 	switch c.flaw {
 	case ignoresTTL:

@@ -19,52 +19,53 @@ func loadCases() []testCase {
 	)
 }
 
-// A renewal and a release are sent just behind thousands of new requests. The
-// release must overtake a good part of them, however fast the server is.
+// A renewal and a release are sent just behind thousands of new requests. Each
+// must overtake a good part of them, however fast the server is: in a larger
+// flood, a renewal that waited for its turn would come too late.
 func floodCostsNoHold(e *env) {
 	const size = 2000
 	e.needNetwork()
 	a, b := e.client(), e.client()
+	var ticket backend.Ticket
+	a.tap.once(opEnqueue, func(ctx context.Context, c call) ([]backend.State, error) {
+		ticket = c.tickets[0]
+		return c.send(ctx)
+	})
 	kept, released := e.lock(a.Mutex("kept")), e.lock(a.subject())
 	waiter := b.queue(b.rival())
 
 	flood, ebb := context.WithCancel(e.ctx)
 	defer ebb()
-	flooded := make(chan struct{})
-	a.tap.once(opRenew, func(ctx context.Context, c call) ([]backend.State, error) {
-		var begun sync.WaitGroup
-		hold := a.proxy.HoldRequests(0) // so that none is served before all are made
-		for _, name := range numbered("flood", size) {
-			begun.Add(1)
-			e.spawn(func() {
-				begun.Done()
-				if lease, err := a.Mutex(name).Lock(flood); err == nil {
-					<-flood.Done()
-					_ = lease.Unlock()
-				}
-			})
-		}
-		begun.Wait()
-		hold.Release()
-		close(flooded)
-		return c.send(ctx)
-	})
-	a.tap.once(opRemove, func(ctx context.Context, c call) ([]backend.State, error) {
-		before := a.tap.count(opEnqueue)
-		states, err := c.send(ctx)
-		if served := a.tap.count(opEnqueue) - before; served > size*3/4 {
-			e.errorf("a release waited while %d new requests were served", served)
-		}
-		return states, err
-	})
-	until := kept.ValidUntil()
-	e.await(flooded, e.lapse(), "a renewal")
-	e.unlock(released)
+	hold := a.proxy.HoldRequests(0) // so that none is served before all are made
+	var begun sync.WaitGroup
+	for _, name := range numbered("flood", size) {
+		begun.Add(1)
+		e.spawn(func() {
+			begun.Done()
+			if lease, err := a.Mutex(name).Lock(flood); err == nil {
+				<-flood.Done()
+				_ = lease.Unlock()
+			}
+		})
+	}
+	begun.Wait()
+
+	overtakes := func(what string, call func()) <-chan struct{} {
+		return e.spawn(func() {
+			before := a.tap.count(opEnqueue)
+			call()
+			if served := a.tap.count(opEnqueue) - before; served > size*3/4 {
+				e.errorf("%s waited while %d new requests were served", what, served)
+			}
+		})
+	}
+	renewal := overtakes("a renewal", func() { a.reports("held", []backend.Ticket{ticket}, backend.Held) })
+	release := overtakes("a release", func() { e.unlock(released) })
+	hold.Release()
+	<-renewal
+	<-release
 	e.await(waiter.done, prompt, "a release to get past a flood of new requests")
-	e.eventually(e.lapse(), "a renewal to get past a flood of new requests", func() bool {
-		e.must(kept.Err(), "a hold during a flood of new requests")
-		return kept.ValidUntil().After(until)
-	})
+	e.must(kept.Err(), "a hold during a flood of new requests")
 }
 
 // A backend that spends a connection or a stream on each wait runs out of them.

@@ -35,9 +35,7 @@ func processesTakeTurns(e *env) {
 	e.must(os.WriteFile(file, []byte("0"), 0o600), "writing the shared file")
 
 	var children [processes]*process
-	for i := range children {
-		children[i] = e.process()
-	}
+	e.together(processes, func(i int) { children[i] = e.process() })
 	e.together(processes, func(i int) { children[i].expect(message{Verb: verbCount, Text: file}, "", countTime) })
 	total, err := readNumber(file)
 	e.must(err, "reading the shared file")

@@ -58,7 +58,7 @@ func (c testCase) rank() int {
 	case c.lapses:
 		rank = 2
 	}
-	if !c.slow {
+	if !c.slow && c.extraTime == 0 {
 		rank++
 	}
 	return rank
