@@ -49,9 +49,12 @@ type fault struct {
 	kind           faultKind
 	at, length     time.Duration
 	clients, nodes set
-	way            direction
-	delay          time.Duration // for slow, and the most for flaky
-	mute           bool          // a node that is down resets nothing, like a machine without power
+	// cue, if it is not zero, makes at count from the first time after cue that a
+	// worker of the client takes or gives up a lock.
+	cue   time.Duration
+	way   direction
+	delay time.Duration // for slow, and the most for flaky
+	mute  bool          // a node that is down resets nothing, like a machine without power
 }
 
 func (f *fault) hits(l *link, way direction) bool {
@@ -98,10 +101,12 @@ func (d dice) one(n int) set  { return 1 << d.IntN(n) }
 func (d dice) some(n int) set { return set(1 + d.IntN(int(all(n)))) }
 
 func (s *scenario) drawFaults(d dice, ttl time.Duration) {
-	switch d.IntN(10) {
+	switch d.IntN(11) {
 	case 0: // the set-up alone must work
-	case 1, 2, 3:
+	case 1, 2:
 		s.drawScenes(d, ttl)
+	case 3, 4, 5:
+		s.drawAmbushes(d, ttl)
 	default:
 		for range pick(d, 1, 2, 3, 5, 8) {
 			s.add(s.drawFault(d, ttl))
@@ -136,6 +141,9 @@ func (s *scenario) drawFault(d dice, ttl time.Duration) fault {
 		nodes:   pick(d, d.one(nodes), d.some(nodes), d.some(nodes), all(nodes)),
 		way:     pick(d, bothWays, bothWays, requests, replies),
 		delay:   pick(d, d.scale(s.roundTrip, 2*ttl), d.between(0, ttl)),
+	}
+	if d.oneIn(8) {
+		f.clients, f.nodes = all(clients), all(nodes)
 	}
 	switch f.kind {
 	case restart:
@@ -175,5 +183,27 @@ func (s *scenario) drawScenes(d dice, ttl time.Duration) {
 	}
 	for _, f := range links {
 		end(f, s.span)
+	}
+}
+
+// drawAmbushes aims faults at single calls, where a protocol has most to get wrong.
+// As a call starts, each link meets one fate, and once it has answered, another.
+func (s *scenario) drawAmbushes(d dice, ttl time.Duration) {
+	for cue := d.between(1, ttl); cue < s.span; cue += d.between(ttl, 3*ttl) {
+		victim, delay := d.one(len(s.clients)), pick(d, d.scale(s.roundTrip, ttl), d.between(ttl/2, ttl), d.between(ttl/2, ttl))
+		for node := range s.clocks {
+			first := fault{kind: pick(d, "", slow, slow, silence, silence, blackHole), cue: cue, clients: victim, nodes: 1 << node, way: replies, delay: delay}
+			then := first
+			first.length = delay + s.roundTrip
+			then.kind, then.way, then.at, then.length = pick(d, "", "", silence, refusal), bothWays, first.length, d.between(0, 4*ttl)
+			if first.kind == silence {
+				first.way, first.length, then.kind = requests, d.between(0, 4*ttl), ""
+			}
+			for _, f := range []fault{first, then} {
+				if f.kind != "" {
+					s.faults = append(s.faults, f)
+				}
+			}
+		}
 	}
 }

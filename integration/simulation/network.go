@@ -213,16 +213,14 @@ func (n *network) soundLocked(l *link, since time.Duration) bool {
 		!n.hitLocked(l, bothWays, func(*fault) bool { return true })
 }
 
-// awaitLocked waits for a fault to start or end, and reports false if ctx ends
-// first. It lets go of the lock meanwhile.
-func (n *network) awaitLocked(ctx context.Context) bool {
+// awaitLocked waits for a fault to start or end, or for ctx. It lets go of the
+// lock meanwhile.
+func (n *network) awaitLocked(ctx context.Context) {
 	changed := n.changed
 	n.mu.Unlock()
 	defer n.mu.Lock()
 	select {
 	case <-changed:
-		return true
 	case <-ctx.Done():
-		return false
 	}
 }

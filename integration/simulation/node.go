@@ -92,6 +92,11 @@ func (n *node) receive(c *conn, m message) {
 // execute returns the answer to a command, in RESP2. A script's commands have no
 // connection.
 func (n *node) execute(c *conn, args []string) string {
+	if n.net.flaw != nil {
+		if answer := n.net.flaw(n, args); answer != "" {
+			return answer
+		}
+	}
 	if answer := n.answer(c, strings.ToUpper(args[0]), args[1:]); answer != "" {
 		return answer
 	}

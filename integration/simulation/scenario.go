@@ -41,10 +41,14 @@ type scenario struct {
 	roundTrip time.Duration
 	jitter    float64 // how much sooner a message can arrive, as a share of its way
 
-	span   time.Duration // workers start turns for this long, and faults end by then
+	span   time.Duration // workers start turns for this long
 	mix    workload.Mix
 	faults []fault
 	burst  int // free names that one client asks for at once, at the end
+
+	// flaw, if set, sees each command first, and may change it or answer it. It is
+	// how the checks are tested.
+	flaw func(n *node, args []string) (answer string)
 }
 
 // A clock is a node's, compared with the one that all clients share.
@@ -127,10 +131,11 @@ func (s *scenario) drawWork(d dice, ttl time.Duration) {
 	for _, c := range s.clients {
 		workers += time.Duration(c.workers)
 	}
-	gap := s.span / pick[time.Duration](d, 15, 25, 40) // between two turns, of any workers
+	gap := s.span / pick[time.Duration](d, 15, 25, 40, 80) // between two turns, of any workers
 	s.mix = workload.Mix{
 		Actions: pick(d, workload.Everything, workload.Everything, workload.Locking, []workload.Action{workload.Write},
-			[]workload.Action{workload.Write, pick(d, workload.Everything...)}),
+			[]workload.Action{workload.Write, pick(d, workload.Everything...)},
+			append(slices.Repeat([]workload.Action{pick(d, workload.Read, workload.Read, workload.Cohort, workload.Semaphore)}, 6), workload.Write)),
 		Names: pick(d, workload.Contended, workload.Contended[:1]),
 		Pause: 2 * gap * workers, Stay: pick(d, ms, gap/2, 2*gap, 6*gap),
 		Impatient: pick(d, 0, 0.2, 0.5), Brief: pick(d, 4*s.roundTrip, 2*gap), Wait: workload.Never,

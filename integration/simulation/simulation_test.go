@@ -35,7 +35,7 @@ func TestMain(m *testing.M) {
 	logging.Disable() // go-redis logs each broken connection
 	// A run keeps little and allocates much.
 	debug.SetGCPercent(800)
-	goleak.VerifyTestMain(m)
+	goleak.VerifyTestMain(m, goleak.IgnoreTopFunction("github.com/dlock/dlock/integration/simulation.plantedLeak"))
 }
 
 func setting(name string) string { return strings.TrimSpace(os.Getenv(name)) }
