@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
@@ -122,7 +123,15 @@ func (n *node) guarded() bool {
 func (n *network) describeLocked(name string) (text string) {
 	for _, node := range n.nodes {
 		node.tick()
-		text += fmt.Sprintf("\n%s has %v", nodeName(node.index), node.tickets(name))
+		text += fmt.Sprintf("\n%s has: %s", nodeName(node.index), list(node.tickets(name)))
 	}
-	return text + fmt.Sprintf("\nfaults in force: %v", n.active)
+	return text + "\nfaults in force: " + list(n.active)
+}
+
+func list[T fmt.Stringer](items []T) string {
+	var texts []string
+	for _, item := range items {
+		texts = append(texts, item.String())
+	}
+	return cmp.Or(strings.Join(texts, "; "), "none")
 }
