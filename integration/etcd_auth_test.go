@@ -38,10 +38,12 @@ func etcdLoginURL(s *testbed.Setup, login string, params ...string) string {
 }
 
 func etcdRefusals(t *testing.T, s *testbed.Setup) {
+	ca, _, _ := s.TLSFiles()
 	for _, c := range []struct{ name, url, want string }{
 		{"wrong password", etcdLoginURL(s, "dlock:hunter2@"), "invalid user ID or password"},
 		{"unknown user", etcdLoginURL(s, "nobody:hunter2@"), "invalid user ID or password"},
-		{"unknown authority", "etcd://" + s.Addrs()[0] + "?tls=true", "certificate"},
+		{"unknown authority", "etcd://" + s.Addrs()[0] + "?tls=true", "check tls_ca"},
+		{"no client certificate", "etcd://" + s.Addrs()[0] + "?tls_ca=" + ca, "check tls_cert"},
 	} {
 		_, err := dlock.Open(t.Context(), c.url)
 		if !backend.IsPermanent(err) || !strings.Contains(err.Error(), c.want) || strings.Contains(err.Error(), "hunter2") {

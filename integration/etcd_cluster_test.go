@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
@@ -19,16 +21,13 @@ import (
 
 func TestEtcdClusterFaults(t *testing.T) {
 	t.Parallel()
-	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd, Nodes: 3})
+	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Args: []string{testbed.EtcdOneThread}})
 
 	t.Run("LeaderKilled", func(t *testing.T) {
 		leader, _ := etcdRoles(t, s)
 		etcdRidesOut(t, s, leader, leader.Kill, leader.Start)
 	})
-	t.Run("LeaderFrozen", func(t *testing.T) {
-		leader, _ := etcdRoles(t, s)
-		etcdRidesOut(t, s, leader, leader.Freeze, leader.Thaw)
-	})
+	t.Run("LeaderFrozenPastTheTTL", func(t *testing.T) { etcdStaleLeader(t, s) })
 
 	// Each holder knows one member only, which still answers when it is cut off.
 	for _, role := range []string{"Leader", "Follower"} {
@@ -64,6 +63,81 @@ func TestEtcdClusterFaults(t *testing.T) {
 		testbed.Check(t, errors.Join(followers[0].Start(t.Context()), followers[1].Start(t.Context())))
 		must(t, errors.Join(turns(), <-turn(t, holder.Mutex(t.Name()))))
 	})
+
+	// This one ends the cluster.
+	t.Run("LoneSurvivorClaimsNoNodeLoss", func(t *testing.T) {
+		leader, followers := etcdRoles(t, s)
+		testbed.Check(t, onNodes(t.Context(), followers, (*testbed.Node).Kill))
+		testbed.Check(t, leader.RestartEtcd(t.Context(), "--force-new-cluster"))
+		testbed.Check(t, s.Ready(t.Context()))
+		if got := open(t, s.URL()).Guarantees(); got.Has(dlock.SurvivesNodeLoss) {
+			t.Errorf("one member on the data of three claims %v", got)
+		}
+	})
+}
+
+// A leader that is thawed finds every lease expired, and has them revoked. Each
+// holder has a client, and so a lease, of its own.
+func etcdStaleLeader(t *testing.T, s *testbed.Setup) {
+	const ttl, holders = 9 * time.Second, 24
+	leader, _ := etcdRoles(t, s)
+	url := s.URL("prefix="+t.Name()+"/", "ttl="+ttl.String())
+	rival := open(t, url, dlock.Require(dlock.Consensus))
+	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+	defer cancel()
+	var leases []*dlock.Lease
+	var rivals errgroup.Group
+	for i := range holders {
+		name := fmt.Sprint(i)
+		lease := hold(t, open(t, url, dlock.Require(dlock.Consensus), dlock.WithObserver(func(_ context.Context, e dlock.Event) {
+			if e.Err != nil { // the timeline of a hold that is lost
+				t.Logf("%s holder %d: %v after %v: %v", e.Start.Format("15:04:05.000"), i, e.Kind, e.Duration, e.Err)
+			}
+		})).Mutex(name))
+		leases = append(leases, lease)
+		rivals.Go(func() error {
+			return dlock.Do(ctx, rival.Mutex(name), func(_ context.Context, l *dlock.Lease) error {
+				if lease.Context().Err() == nil || l.Token() <= lease.Token() {
+					t.Errorf("%s has two holders, with the tokens %d and %d", name, lease.Token(), l.Token())
+				}
+				return nil
+			})
+		})
+		queued(t, rival, name, 2)
+	}
+
+	raw := etcdRaw(t, s)
+	known, err := raw.Leases(ctx)
+	must(t, err)
+	var frozen time.Time
+	etcdRidesOut(t, s, leader, func(ctx context.Context) error {
+		defer func() { frozen = time.Now() }()
+		return leader.Freeze(ctx)
+	}, func(ctx context.Context) error {
+		time.Sleep(time.Until(frozen.Add(ttl + time.Second))) // the length of the fault
+		return leader.Thaw(ctx)
+	})
+	// It proposes 16 revocations at a time. The first are lost with its leadership, and
+	// the rest go to the new leader when those time out, after 6 s.
+	after := time.Now().Add(6*time.Second + time.Second/2 + ttl)
+	testbed.Check(t, s.Ready(t.Context()))
+	await(t, "every lease is renewed or lost", func() bool {
+		return !slices.ContainsFunc(leases, func(l *dlock.Lease) bool { return l.Err() == nil && l.ValidUntil().Before(after) })
+	})
+	// Whether it gets to revoke them is a race inside etcd. That they are unused is not.
+	keys, err := raw.Get(ctx, t.Name(), clientv3.WithPrefix())
+	must(t, err)
+	if slices.ContainsFunc(keys.Kvs, func(kv *mvccpb.KeyValue) bool {
+		return slices.Contains(known.Leases, clientv3.LeaseStatus{ID: clientv3.LeaseID(kv.Lease)})
+	}) {
+		t.Error("a ticket is still on a lease that the former leader has a timer for")
+	}
+	for i, lease := range leases {
+		if err := lease.Unlock(); err != nil {
+			t.Errorf("holder %d: %v", i, err)
+		}
+	}
+	must(t, rivals.Wait())
 }
 
 func etcdRoles(t *testing.T, s *testbed.Setup) (leader *testbed.Node, followers []*testbed.Node) {

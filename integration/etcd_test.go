@@ -40,11 +40,16 @@ func TestEtcd(t *testing.T) {
 		{"MergesDistinctNames", etcdMerges},
 		{"HandOverReadsNothing", etcdHandOver},
 		{"RenewalFindsALostEvent", etcdLostEvent},
-		{"RenewalAcrossAnElectionProvesNothing", etcdElection},
+		{"ElectionMovesTicketsToANewLease", etcdElection},
+		{"LateMoveChangesNothing", etcdLateMove},
+		{"UnansweredMoveExtendsNothing", etcdUnansweredMove},
+		{"LostGrantIsAskedForAgain", etcdLostGrant},
+		{"RetriedTakeMovesItsKey", etcdRetriedTake},
+		{"BreakFollowsAMove", etcdBreakDuringMove},
+		{"ListingOutlivesACut", etcdNamesAfterCut},
 		{"SlowLinkIsKept", etcdSlowLink},
 		{"DeadLinkIsLeftEarly", etcdDeadLink},
 		{"ClosedLinkIsReplaced", etcdClosedLink},
-		{"FullQuotaStopsOnlyTakes", etcdQuota},
 		{"LateKeyIsSwept", etcdLateKey},
 		{"UnrenewedTicketLapsesForGood", etcdUnrenewed},
 		{"CloseKeepsOnlyWhatWasNotRemoved", etcdClose},
@@ -77,20 +82,14 @@ func etcdCallersClient(t *testing.T, s *testbed.Setup) {
 func etcdBadInput(t *testing.T, s *testbed.Setup) {
 	host := s.Addrs()[0]
 	for url, want := range map[string]string{
-		"etcd://" + host + "/locks":    "no path",
-		"etcd://user@" + host:          "both a user and a password",
-		"etcd://:hunter2@" + host:      "both a user and a password",
-		"etcd://" + host + "?tls=true": "handshake",
+		"etcd://" + host + "/locks": "no path",
+		"etcd://user@" + host:       "both a user and a password",
+		"etcd://:hunter2@" + host:   "both a user and a password",
 	} {
 		_, err := dlock.Open(t.Context(), url)
 		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("Open(%s) = %v, want an error with %q and no password", url, err, want)
 		}
-	}
-
-	down := dlock.WithDialer(func(context.Context, string, string) (net.Conn, error) { return nil, errors.New("no route") })
-	if _, err := dlock.Open(t.Context(), s.URL(), down); !errors.Is(err, dlock.ErrUnavailable) || !strings.Contains(err.Error(), "no route") {
-		t.Errorf("Open with no network = %v, want ErrUnavailable and the cause", err)
 	}
 
 	closed := etcdRaw(t, s)
@@ -183,6 +182,22 @@ func etcdSlowLink(t *testing.T, s *testbed.Setup) {
 	})
 }
 
+func etcdNamesAfterCut(t *testing.T, s *testbed.Setup) {
+	proxy := faultnet.New(s.Dial)
+	t.Cleanup(proxy.Close)
+	c := open(t, s.URL("prefix="+t.Name()+"/", "ttl="+etcdSlowBeat.String()), dlock.WithDialer(proxy.Dial))
+	hold(t, c.Mutex("x"))
+	proxy.LoseReply(0)
+	var got []string
+	for name, err := range c.Names(bounded(t)) {
+		must(t, err)
+		got = append(got, name)
+	}
+	if !slices.Equal(got, []string{"x"}) {
+		t.Errorf("listed %q, want x", got)
+	}
+}
+
 func etcdCompact(ctx context.Context, raw *clientv3.Client) error {
 	now, err := raw.Get(ctx, "any")
 	if err != nil {
@@ -241,7 +256,7 @@ func etcdUnrenewed(t *testing.T, s *testbed.Setup) {
 		return err == nil && n == 0
 	})
 	if early := time.Until(granted.Until); early > 0 {
-		t.Errorf("it went %v before its proof ran out", early)
+		t.Errorf("it went %v before its deadline", early)
 	}
 	if state, err := b.Enqueue(ctx, dropped, false); err != nil || state.Status != backend.Gone {
 		t.Errorf("Enqueue = %+v, %v; want Gone", state, err)

@@ -23,9 +23,12 @@ import (
 // An etcdTap counts a client's calls, and can spoil the replies.
 type etcdTap struct {
 	calls, reads, watches atomic.Int64
-	deaf                  atomic.Bool // watch events are lost
-	elections             atomic.Bool // reads come from a later term
-	conn                  atomic.Pointer[grpc.ClientConn]
+	deaf                  atomic.Bool   // watch events are lost
+	elections             atomic.Uint64 // reads come from this many terms later
+	loseGrant             atomic.Bool   // the next request for a lease gets no answer
+	// intercept, if set, takes the next transaction that writes. It may send it, now or later.
+	intercept atomic.Pointer[func(send func() error) error]
+	conn      atomic.Pointer[grpc.ClientConn]
 }
 
 func (tap *etcdTap) client(t *testing.T, s *testbed.Setup) *clientv3.Client {
@@ -38,9 +41,17 @@ func (tap *etcdTap) unary(ctx context.Context, method string, req, reply any, cc
 	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestRange() != nil {
 		defer tap.reads.Add(1)
 	}
+	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestRange() == nil {
+		if intercept := tap.intercept.Swap(nil); intercept != nil {
+			return (*intercept)(func() error { return invoke(context.WithoutCancel(ctx), method, req, reply, cc, opts...) })
+		}
+	}
+	if _, ok := req.(*pb.LeaseGrantRequest); ok && tap.loseGrant.Swap(false) {
+		<-ctx.Done()
+	}
 	err := invoke(ctx, method, req, reply, cc, opts...)
-	if read, ok := reply.(*pb.RangeResponse); ok && err == nil && tap.elections.Load() {
-		read.Header.RaftTerm++
+	if read, ok := reply.(*pb.RangeResponse); ok && err == nil {
+		read.Header.RaftTerm += tap.elections.Load()
 	}
 	return err
 }
@@ -152,26 +163,6 @@ func etcdLostEvent(t *testing.T, s *testbed.Setup) {
 	must(t, errors.Join(lease.Unlock(), <-next))
 }
 
-func etcdElection(t *testing.T, s *testbed.Setup) {
-	var tap etcdTap
-	ctx, b, ticket := bounded(t), etcdBackend(t, tap.client(t, s), 0), etcdTicket(1, "x")
-	granted, err := b.Enqueue(ctx, ticket, false)
-	must(t, err)
-
-	tap.elections.Store(true)
-	if states, err := b.Renew(ctx, []backend.Ticket{ticket}); err == nil || states[0] != (backend.State{}) {
-		t.Errorf("Renew = %+v, %v; want an error and no news", states, err)
-	}
-	if again, err := b.Enqueue(ctx, ticket, false); err != nil || again != granted {
-		t.Errorf("Enqueue = %+v, %v; want %+v as before", again, err, granted)
-	}
-
-	tap.elections.Store(false)
-	if states, err := b.Renew(ctx, []backend.Ticket{ticket}); err != nil || !states[0].Until.After(granted.Until) {
-		t.Errorf("within one term, Renew = %+v, %v; want a later proof", states, err)
-	}
-}
-
 func etcdDeadLink(t *testing.T, s *testbed.Setup) {
 	proxy := faultnet.New(s.Dial)
 	t.Cleanup(proxy.Close)
@@ -190,22 +181,4 @@ func etcdClosedLink(t *testing.T, s *testbed.Setup) {
 	c := etcdClient(t, tap.client(t, s), 0)
 	must(t, tap.conn.Load().Close())
 	hold(t, c.Mutex("x"))
-}
-
-func etcdQuota(t *testing.T, s *testbed.Setup) {
-	ctx, raw := bounded(t), etcdRaw(t, s)
-	c := etcdClient(t, raw, 0)
-	lease := hold(t, c.Mutex("before"))
-	alarms, alarm := pb.NewMaintenanceClient(raw.ActiveConnection()), pb.AlarmType_NOSPACE
-	_, err := alarms.Alarm(ctx, &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, Alarm: alarm})
-	must(t, err)
-	defer func() {
-		_, err := alarms.Alarm(ctx, &pb.AlarmRequest{Action: pb.AlarmRequest_DEACTIVATE, Alarm: alarm})
-		must(t, err)
-	}()
-	if _, err := c.Mutex("after").TryLock(ctx); !errors.Is(err, dlock.ErrUnavailable) {
-		t.Errorf("TryLock on a full database: %v, want ErrUnavailable", err)
-	}
-	must(t, lease.Unlock())
-	queued(t, c, "before", 0)
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/etcd/internal/cluster"
 )
 
 var errLapsed = errors.New("etcd: the ticket has lapsed")
@@ -13,12 +14,15 @@ var errLapsed = errors.New("etcd: the ticket has lapsed")
 // A claim is this client's record of a ticket. It keeps the sweep and Close away
 // from the ticket's key. The store's mu guards it.
 type claim struct {
-	// lease and rev are set once, when etcd confirms the key.
-	lease *lease
-	rev   int64
+	dir, id string
+	// rev is set once, when etcd confirms the key.
+	rev int64
+	// lease is the latest that the key is known to be on. A move that had no answer
+	// may have taken it to a later one, which lasts longer.
+	lease *cluster.Lease
 
-	// expires is a TTL after the ticket was stored or renewed, and never before a
-	// proof given for it. Without it, an Enqueue that follows its own Remove would
+	// expires is a TTL after the ticket was stored or renewed, and never before an
+	// Until given for it. Without it, an Enqueue that follows its own Remove would
 	// last as long as the shared lease.
 	expires time.Time
 	// lapsed is for good, since the sweep's deletion could land at any time.
@@ -27,16 +31,16 @@ type claim struct {
 	// held stays true, since no ticket can get in ahead of another.
 	held bool
 	// resent means that an earlier take may yet land. If the key were deleted, that
-	// would bring it back in another place, so its presence proves nothing.
+	// would bring it back in another place, so its presence is not enough.
 	resent bool
 }
 
 // stake makes a claim for a ticket that is about to be sent.
-func (s *store) stake(ctx context.Context, id string) (*claim, error) {
+func (s *store) stake(ctx context.Context, dir, id string) (*claim, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return nil, errClosed
+		return nil, cluster.ErrClosed
 	}
 	if err := ctx.Err(); err != nil { // a later call may have the ticket now
 		return nil, err
@@ -45,7 +49,7 @@ func (s *store) stake(ctx context.Context, id string) (*claim, error) {
 	if earlier != nil && earlier.lapsed {
 		return nil, errLapsed
 	}
-	c := &claim{expires: time.Now().Add(s.info.TTL), resent: earlier != nil}
+	c := &claim{dir: dir, id: id, expires: time.Now().Add(s.info.TTL), resent: earlier != nil}
 	s.claims[id] = c
 	return c, nil
 }
@@ -76,7 +80,7 @@ func (s *store) renewClaims(tickets []backend.Ticket) {
 	now := time.Now()
 	for _, t := range tickets {
 		if c := s.claims[t.ID]; c != nil {
-			c.extend(now.Add(s.info.TTL))
+			c.extendLocked(now.Add(s.info.TTL))
 		}
 	}
 	for _, c := range s.claims {
@@ -84,29 +88,30 @@ func (s *store) renewClaims(tickets []backend.Ticket) {
 	}
 }
 
-func (c *claim) extend(until time.Time) {
+func (c *claim) extendLocked(until time.Time) {
 	if until.After(c.expires) {
 		c.expires = until
 	}
 }
 
-// report adds the token and the lease's latest proof to a status.
+// report adds the token and the lease's deadline to a status.
 func (s *store) report(c *claim, status backend.Status) backend.State {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return c.state(status)
+	return c.stateLocked(status)
 }
 
-func (c *claim) state(status backend.Status) backend.State {
+func (c *claim) stateLocked(status backend.Status) backend.State {
 	switch {
 	case status == backend.Unknown:
 		return backend.State{}
 	case status == backend.Gone || c.lapsed:
 		return backend.State{Status: backend.Gone}
 	}
-	c.extend(c.lease.until)
+	until := c.lease.Until()
+	c.extendLocked(until)
 	if c.held = c.held || status == backend.Held; !c.held {
-		return backend.State{Status: backend.Waiting, Until: c.lease.until}
+		return backend.State{Status: backend.Waiting, Until: until}
 	}
-	return backend.State{Status: backend.Held, Token: c.rev, Until: c.lease.until}
+	return backend.State{Status: backend.Held, Token: c.rev, Until: until}
 }

@@ -48,6 +48,29 @@ func putOp(key string, value []byte, lease int64) *pb.RequestOp {
 	return &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: put}}
 }
 
+// rewriteOp changes the value of key, and leaves it on whichever lease it is.
+func rewriteOp(key string, value []byte) *pb.RequestOp {
+	op := putOp(key, value, 0)
+	op.GetRequestPut().IgnoreLease = true
+	return op
+}
+
+// moveOp puts the key that was created at rev on a lease, with its mark if it has
+// one. It fails if the key is on a later lease, or a move that was delayed could take
+// it back to one that is no longer renewed.
+func moveOp(key string, rev, lease int64) *pb.RequestOp {
+	put := putOp(key, nil, lease)
+	put.GetRequestPut().IgnoreValue = true
+	notLater, marked := onLease(key, lease+1), createdAt(key+mark, 0)
+	notLater.Result, marked.Result = pb.Compare_LESS, pb.Compare_GREATER
+	moveMark := &pb.TxnRequest{Compare: []*pb.Compare{marked}, Success: []*pb.RequestOp{putOp(key+mark, nil, lease)}}
+	return txnOp(&pb.TxnRequest{Compare: []*pb.Compare{createdAt(key, rev), notLater}, Success: []*pb.RequestOp{put, txnOp(moveMark)}})
+}
+
+func txnOp(txn *pb.TxnRequest) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestTxn{RequestTxn: txn}}
+}
+
 func deleteOp(key string) *pb.RequestOp {
 	del := &pb.DeleteRangeRequest{Key: []byte(key)}
 	return &pb.RequestOp{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: del}}
@@ -58,6 +81,11 @@ func removeOp(key string) *pb.RequestOp {
 	op := deleteOp(key)
 	op.GetRequestDeleteRange().RangeEnd = prefixEnd(key + mark)
 	return op
+}
+
+// onLease holds if key is on the lease.
+func onLease(key string, lease int64) *pb.Compare {
+	return &pb.Compare{Key: []byte(key), Target: pb.Compare_LEASE, TargetUnion: &pb.Compare_Lease{Lease: lease}}
 }
 
 // createdAt holds if key was created at rev. A missing key has revision zero.

@@ -8,13 +8,12 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/etcd/internal/cluster"
 	"github.com/dlock/dlock/internal/merge"
 )
 
 // peekLimit is how much of a queue comes back with a take.
 const peekLimit = 32
-
-var errOldLease = errors.New("etcd: the ticket is still on a lease that was given up")
 
 // A take stores a ticket, unless it is there already.
 type take struct {
@@ -24,7 +23,7 @@ type take struct {
 }
 
 type taken struct {
-	lease   *lease
+	lease   *cluster.Lease
 	rev     int64    // the create revision; zero if the ticket was left out
 	created bool     // by this take, not an earlier one
 	peek    *listing // nil if a watch will show the queue
@@ -54,7 +53,7 @@ func (s *store) sendTakes(calls []*takeCall) {
 }
 
 func (s *store) sendRound(calls []*takeCall) {
-	l, err := s.currentLease(s.cluster.ctx)
+	l, err := s.cluster.Lease(s.cluster.Context())
 	if err != nil {
 		for _, c := range calls {
 			c.Err = err
@@ -65,19 +64,29 @@ func (s *store) sendRound(calls []*takeCall) {
 	for i, c := range calls {
 		ops[i] = c.Req.op(l, c.Req.ifEmpty || !s.watchOf(c.Req.dir).ready())
 	}
-	for i, o := range s.commit(ops) {
-		if is(o.err, rpctypes.ErrLeaseNotFound) {
-			s.lose(l)
+	for i, o := range s.cluster.Commit(s.cluster.Context(), ops, s.decoys) {
+		if errors.Is(o.Err, rpctypes.ErrLeaseNotFound) {
+			l.Retire()
 		}
 		calls[i].Res, calls[i].Err = calls[i].Req.read(l, o)
 	}
 }
 
-func (t take) op(l *lease, peek bool) *pb.RequestOp {
+// decoys returns a branch that never runs, but that etcd checks. Older servers do
+// not look into the nested transaction of a take, and would let it pass the quota,
+// or let a user take a lock that it cannot release.
+func (s *store) decoys(takes []*pb.RequestOp) (branch []*pb.RequestOp) {
+	for _, op := range takes {
+		branch = append(branch, removeOp(string(op.GetRequestTxn().Success[0].GetRequestPut().Key)))
+	}
+	return append(branch, putOp(spareKey(s.prefix), nil, 0))
+}
+
+func (t take) op(l *cluster.Lease, peek bool) *pb.RequestOp {
 	key := t.dir + t.ID
 	txn := &pb.TxnRequest{
 		Compare: []*pb.Compare{createdAt(key, 0)},
-		Success: []*pb.RequestOp{putOp(key, t.Encode(), l.id)},
+		Success: []*pb.RequestOp{putOp(key, t.Encode(), l.ID)},
 		Failure: []*pb.RequestOp{getOp(key)},
 	}
 	if t.ifEmpty {
@@ -87,26 +96,26 @@ func (t take) op(l *lease, peek bool) *pb.RequestOp {
 		list := listOp(t.dir, peekLimit)
 		txn.Success, txn.Failure = append(txn.Success, list), append(txn.Failure, list)
 	}
-	return &pb.RequestOp{Request: &pb.RequestOp_RequestTxn{RequestTxn: txn}}
+	return txnOp(txn)
 }
 
-func (t take) read(l *lease, o outcome) (taken, error) {
-	if o.err != nil {
-		return taken{}, o.err
+func (t take) read(l *cluster.Lease, o cluster.Outcome) (taken, error) {
+	if o.Err != nil {
+		return taken{}, o.Err
 	}
 	reply := o.GetResponseTxn()
 	res := taken{lease: l, created: reply.Succeeded}
 	if res.created {
-		res.rev = o.rev
+		res.rev = o.Rev
 	}
 	for _, kv := range reply.Responses[0].GetResponseRange().GetKvs() {
-		if kv.Lease != l.id {
-			return taken{}, errOldLease
+		if kv.Lease != l.ID { // an earlier attempt stored it, before the lease was replaced
+			res.lease = new(cluster.Lease)
 		}
 		res.rev = kv.CreateRevision
 	}
 	if len(reply.Responses) > 1 {
-		res.peek = newListing(t.dir, o.rev, reply.Responses[1].GetResponseRange())
+		res.peek = newListing(t.dir, o.Rev, reply.Responses[1].GetResponseRange())
 	}
 	return res, nil
 }

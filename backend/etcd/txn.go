@@ -4,75 +4,19 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/dlock/dlock/internal/merge"
 )
 
-const (
-	// maxOps is half of etcd's default limit, which nested operations share.
-	maxOps = 64
-	// maxListings is large, because all who ask for one name share one listing.
-	maxListings = 1 << 14
-)
+// maxListings is large, because all who ask for one name share one listing.
+const maxListings = 1 << 12
 
-func (s *store) txn(ctx context.Context, req *pb.TxnRequest) (reply *pb.TxnResponse, err error) {
-	err = s.cluster.call(ctx, func(ctx context.Context, l *link) error {
-		reply, err = l.kv.Txn(ctx, req, anySize)
-		return err
-	})
-	return reply, err
-}
-
-// guarded applies op if key is still the one created at rev, and says if it was.
-func (s *store) guarded(ctx context.Context, key string, rev int64, op *pb.RequestOp) (bool, error) {
-	reply, err := s.txn(ctx, &pb.TxnRequest{Compare: []*pb.Compare{createdAt(key, rev)}, Success: []*pb.RequestOp{op}})
+// guarded applies op if the conditions hold, and says if they did.
+func (s *store) guarded(ctx context.Context, op *pb.RequestOp, conditions ...*pb.Compare) (bool, error) {
+	reply, err := s.cluster.Txn(ctx, &pb.TxnRequest{Compare: conditions, Success: []*pb.RequestOp{op}})
 	return reply.GetSucceeded(), err
-}
-
-// An outcome is the answer to one operation of a merged transaction.
-type outcome struct {
-	*pb.ResponseOp
-	rev int64
-	err error
-}
-
-// commit sends ops as one transaction. If etcd refuses it, each goes alone, so
-// that a forbidden or oversized one fails only its own caller.
-func (s *store) commit(ops []*pb.RequestOp) []outcome {
-	outcomes := make([]outcome, len(ops))
-	reply, err := s.txn(s.cluster.ctx, &pb.TxnRequest{Success: ops, Failure: s.decoys(ops)})
-	var alone sync.WaitGroup
-	for i := range ops {
-		switch {
-		case err == nil:
-			outcomes[i] = outcome{ResponseOp: reply.Responses[i], rev: reply.Header.Revision}
-		case len(ops) > 1 && refused(err) && !is(err, rpctypes.ErrLeaseNotFound):
-			alone.Go(func() { outcomes[i] = s.commit(ops[i : i+1])[0] })
-		default:
-			outcomes[i].err = err
-		}
-	}
-	alone.Wait()
-	return outcomes
-}
-
-// decoys returns a branch that never runs, but that etcd checks. Older servers do
-// not look into the nested transaction of a take, and would let it pass the quota,
-// or let a user take a lock that it cannot release.
-func (s *store) decoys(ops []*pb.RequestOp) (branch []*pb.RequestOp) {
-	for _, op := range ops {
-		if take := op.GetRequestTxn(); take != nil {
-			branch = append(branch, removeOp(string(take.Success[0].GetRequestPut().Key)))
-		}
-	}
-	if branch == nil {
-		return nil
-	}
-	return append(branch, putOp(spareKey(s.prefix), nil, 0))
 }
 
 // sendRemovals deletes keys, and tells each caller whether its key was there.
@@ -81,8 +25,8 @@ func (s *store) sendRemovals(calls []*merge.Call[string, bool]) {
 	for i, c := range calls {
 		ops[i] = removeOp(c.Req)
 	}
-	for i, o := range s.commit(ops) {
-		calls[i].Res, calls[i].Err = o.GetResponseDeleteRange().GetDeleted() > 0, o.err
+	for i, o := range s.cluster.Commit(s.cluster.Context(), ops, nil) {
+		calls[i].Res, calls[i].Err = o.GetResponseDeleteRange().GetDeleted() > 0, o.Err
 	}
 }
 
@@ -92,27 +36,19 @@ func (s *store) sendListings(calls []*merge.Call[string, *listing]) {
 	for _, c := range calls {
 		askers[c.Req] = append(askers[c.Req], c)
 	}
-	var outage error
-	for dirs := range slices.Chunk(slices.Collect(maps.Keys(askers)), maxOps) {
-		ops := make([]*pb.RequestOp, len(dirs))
-		for i, dir := range dirs {
-			ops[i] = listOp(dir, 0)
+	dirs := slices.Collect(maps.Keys(askers))
+	ops, seen := make([]*pb.RequestOp, len(dirs)), make([]int64, len(dirs))
+	for i, dir := range dirs {
+		ops[i], seen[i] = listOp(dir, 0), s.watchOf(dir).rev()
+	}
+	for i, o := range s.cluster.Commit(s.cluster.Context(), ops, nil) {
+		var list *listing
+		if o.Err == nil {
+			list = newListing(dirs[i], o.Rev, o.GetResponseRange())
+			s.repairWatch(list, seen[i])
 		}
-		outcomes := slices.Repeat([]outcome{{err: outage}}, len(dirs))
-		if outage == nil {
-			outcomes = s.commit(ops)
-		}
-		for i, o := range outcomes {
-			var list *listing
-			if o.err == nil {
-				list = newListing(dirs[i], o.rev, o.GetResponseRange())
-				s.watchOf(dirs[i]).refresh(list)
-			} else if !refused(o.err) {
-				outage = o.err
-			}
-			for _, c := range askers[dirs[i]] {
-				c.Res, c.Err = list, o.err
-			}
+		for _, c := range askers[dirs[i]] {
+			c.Res, c.Err = list, o.Err
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/etcd/internal/cluster"
 )
 
 // window is fixed, which spares the pings that gRPC sends to size it.
@@ -43,5 +44,5 @@ func openURL(ctx context.Context, u *backend.URL) (backend.Backend, error) {
 			}))
 	}
 	endpoints := func() []string { return u.Hosts }
-	return open(ctx, &cluster{endpoints: endpoints, dial: dial, user: u.Username, password: u.Password}, u.Settings)
+	return open(ctx, cluster.Config{Endpoints: endpoints, Dial: dial, User: u.Username, Password: u.Password}, u.Settings)
 }

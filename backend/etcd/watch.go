@@ -4,15 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"sync"
-	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/etcd/internal/cluster"
 )
 
 var errRetired = errors.New("etcd: the watch was retired")
@@ -27,6 +25,7 @@ type watch struct {
 
 	mu      sync.Mutex
 	queue   *queue                   // nil until the first listing
+	early   []*mvccpb.Event          // those that came before it
 	waiters map[string]chan struct{} // by ticket ID
 }
 
@@ -42,32 +41,31 @@ func (s *store) startWatch(dir string) (*watch, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return nil, errClosed
+		return nil, cluster.ErrClosed
 	}
 	if w := s.watches[dir]; w != nil {
 		return w, nil
 	}
 	w := &watch{dir: dir, waiters: map[string]chan struct{}{}}
-	w.ctx, w.end = context.WithCancelCause(s.cluster.ctx)
+	w.ctx, w.end = context.WithCancelCause(s.cluster.Context())
 	s.watches[dir] = w
 	s.watchers.Go(func() {
 		err := s.follow(w)
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.endWatch(w, fmt.Errorf("etcd: watch: %w", err))
+		s.endWatchLocked(w, fmt.Errorf("etcd: watch: %w", err))
 	})
 	return w, nil
 }
 
-// endWatch needs mu.
-func (s *store) endWatch(w *watch, cause error) {
+func (s *store) endWatchLocked(w *watch, cause error) {
 	if s.watches[w.dir] == w {
 		delete(s.watches, w.dir)
 	}
 	w.end(cause)
 }
 
-// retireWatches ends those that nobody waits on. Doing so only on the beat lets
+// retireWatches ends those that nobody waits on. Doing so only at a renewal lets
 // a hot name keep its watch from one turn to the next.
 func (s *store) retireWatches() {
 	s.mu.Lock()
@@ -75,7 +73,7 @@ func (s *store) retireWatches() {
 	for _, w := range s.watches {
 		w.mu.Lock()
 		if len(w.waiters) == 0 {
-			s.endWatch(w, errRetired)
+			s.endWatchLocked(w, errRetired)
 		}
 		w.mu.Unlock()
 	}
@@ -86,86 +84,84 @@ func (s *store) retireWatches() {
 // It watches from now and lists afterwards. The other way round needs a past
 // revision, which etcd serves up to 100 ms late, and may have compacted.
 func (s *store) follow(w *watch) error {
-	slow := time.AfterFunc(s.cluster.patience, func() { w.end(errSilent) })
-	defer slow.Stop()
-	l, err := s.cluster.current(w.ctx)
-	if err != nil {
-		return err
-	}
-	// A stream checks new watches against the token that it began with, so none is shared.
-	stream, err := pb.NewWatchClient(l.conn).Watch(l.context(w.ctx), anySize)
-	if err != nil {
-		return err
-	}
-	create := &pb.WatchCreateRequest{Key: []byte(w.dir), RangeEnd: prefixEnd(w.dir)}
-	err = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
-	if err != nil && !errors.Is(err, io.EOF) { // Recv has the cause of an EOF
-		return err
-	}
-	for {
-		reply, err := stream.Recv()
-		switch {
-		case err != nil:
-			return err
-		case reply.CompactRevision != 0:
-			return errors.New("it fell behind a compaction")
-		case reply.Canceled:
-			return errors.New(reply.CancelReason)
-		case reply.Created:
-			slow.Stop()
-			lists, err := s.list(w.ctx, w.dir)
-			if err != nil {
-				return err
-			}
-			w.refresh(lists[w.dir])
+	return s.cluster.Watch(w.ctx, []byte(w.dir), prefixEnd(w.dir), func() error {
+		lists, err := s.list(w.ctx, w.dir)
+		if err == nil {
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			w.copyLocked(lists[w.dir])
 		}
-		w.update(reply.Events)
+		return err
+	}, w.update)
+}
+
+// rev is the revision of the copy. It is zero if there is none yet, or w is nil.
+func (w *watch) rev() int64 {
+	if w == nil {
+		return 0
 	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.queue == nil {
+		return 0
+	}
+	return w.queue.rev
 }
 
 // ready reports whether w, which may be nil, has its copy of the queue.
-func (w *watch) ready() bool {
+func (w *watch) ready() bool { return w.rev() != 0 }
+
+// repairWatch lets every listing replace an older copy, in case an event was lost.
+// seen is the copy's revision from before the listing was asked for.
+func (s *store) repairWatch(l *listing, seen int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w := s.watches[l.dir]
 	if w == nil {
-		return false
+		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.queue != nil
+	switch {
+	case l.rev < seen: // etcd was wiped or restored, behind a proxy that kept the stream open
+		s.endWatchLocked(w, errRetired)
+	case w.queue != nil && w.queue.rev <= l.rev: // the first copy must be from after the watch began
+		w.copyLocked(l)
+	}
 }
 
-// refresh replaces the copy with a listing that is no older. Every listing
-// comes here, which repairs a watch that lost an event. w may be nil.
-func (w *watch) refresh(l *listing) {
-	if w == nil {
-		return
-	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.queue != nil && w.queue.rev > l.rev {
-		return
-	}
+func (w *watch) copyLocked(l *listing) {
 	w.queue = &queue{dir: l.dir, rev: l.rev, entries: slices.Clone(l.entries), holders: slices.Clone(l.holders)}
+	w.applyLocked(w.early)
+	w.early = nil
 	for id := range w.waiters {
-		w.wake(id)
+		w.wakeLocked(id)
 	}
 }
 
 func (w *watch) update(events []*mvccpb.Event) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	listed := w.queue.rev
-	for _, ev := range events {
-		if ev.Kv.ModRevision > listed {
-			w.wake(w.queue.apply(ev))
-		}
-	}
-	for _, t := range w.queue.admit() {
-		w.wake(t.ID)
+	if w.queue == nil {
+		w.early = append(w.early, events...)
+	} else {
+		w.applyLocked(events)
 	}
 }
 
-// wake needs mu.
-func (w *watch) wake(id string) {
+func (w *watch) applyLocked(events []*mvccpb.Event) {
+	listed := w.queue.rev
+	for _, ev := range events {
+		if ev.Kv.ModRevision > listed {
+			w.wakeLocked(w.queue.apply(ev))
+		}
+	}
+	for _, t := range w.queue.admit() {
+		w.wakeLocked(t.ID)
+	}
+}
+
+func (w *watch) wakeLocked(id string) {
 	select {
 	case w.waiters[id] <- struct{}{}:
 	default:

@@ -7,9 +7,14 @@ import (
 	"io"
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
+
+// EtcdOneThread, in [Spec.Args], runs etcd with GOMAXPROCS=1, as on a small machine.
+// A leader that is thawed then acts on its timers before it reads the network.
+const EtcdOneThread = "GOMAXPROCS=1"
 
 type etcdServer struct{}
 
@@ -36,7 +41,43 @@ func (etcdServer) command(n *Node) []string {
 	if s.Spec.TLS {
 		cmd = append(cmd, "--client-cert-auth", "--trusted-ca-file=ca.pem", "--cert-file=server.pem", "--key-file=server.pem")
 	}
-	return append(cmd, s.Spec.Args...)
+	for _, arg := range s.Spec.Args {
+		if arg == EtcdOneThread {
+			cmd = append([]string{"env", arg}, cmd...)
+		} else {
+			cmd = append(cmd, arg)
+		}
+	}
+	return cmd
+}
+
+// RestartEtcd is [Node.Restart] with more flags. It waits only until the member
+// answers, so it also works on one that has an alarm.
+func (n *Node) RestartEtcd(ctx context.Context, flags ...string) error {
+	return n.replaceEtcd(ctx, append(n.server.command(n), flags...))
+}
+
+// BecomeEtcdProxy replaces the member with etcd's grpc-proxy, which serves at the
+// same address and forwards to target. Both must be set-ups of one member, without TLS.
+func (n *Node) BecomeEtcdProxy(ctx context.Context, target *Node, flags ...string) error {
+	return n.replaceEtcd(ctx, slices.Concat([]string{
+		n.setup.release.program, "grpc-proxy", "start", "--endpoints=" + target.Announced, "--data-dir=data/proxy",
+		fmt.Sprintf("--listen-addr=%s:%d", n.bind(), n.ports[0]), "--advertise-client-url=" + n.Announced,
+	}, flags))
+}
+
+func (n *Node) replaceEtcd(ctx context.Context, cmd []string) error {
+	if err := n.Kill(ctx); err != nil {
+		return err
+	}
+	n.running.Store(true)
+	if err := n.sh(ctx, launchScript, cmd...); err != nil {
+		return err
+	}
+	return poll(ctx, func(ctx context.Context) error {
+		_, err := etcdGet(ctx, n, "/metrics")
+		return err
+	})
 }
 
 func etcdScheme(n *Node) string {

@@ -1,0 +1,148 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/dlock/dlock/backend"
+)
+
+// anySize lifts gRPC's limit of 4 MB, which a long queue or a busy lease exceeds.
+var anySize = grpc.MaxCallRecvMsgSize(math.MaxInt32)
+
+// A link is a logged-in connection to one member, or to a proxy.
+type link struct {
+	endpoint   string
+	conn       *grpc.ClientConn
+	kv         pb.KVClient
+	leases     pb.LeaseClient
+	header     metadata.MD
+	probe      *pb.RangeRequest // linearizable, as a read is by default
+	closed     context.Context  // ends at close
+	markClosed context.CancelFunc
+	unasked    bool // the client has a login, but the server wanted none
+
+	// As of when the link was made:
+	origin  *pb.ResponseHeader // says which member of which cluster answered
+	members []*pb.Member       // empty behind a proxy
+
+	mu     sync.Mutex
+	stream *stream // nil while nothing is watched
+}
+
+// connect returns a link to the member at endpoint, if it has a quorum.
+func (c *Cluster) connect(ctx context.Context, endpoint string) (*link, error) {
+	conn, err := c.config.Dial(endpoint)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", endpoint, classify(err))
+	}
+	l := &link{
+		endpoint: endpoint,
+		conn:     conn,
+		kv:       pb.NewKVClient(conn),
+		leases:   pb.NewLeaseClient(conn),
+		// Without this, a member that has no leader hangs instead of failing.
+		header: metadata.Pairs(rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader),
+		probe:  &pb.RangeRequest{Key: []byte(c.config.Probe), CountOnly: true},
+	}
+	l.closed, l.markClosed = context.WithCancel(context.Background())
+	if err = l.logIn(ctx, c.config.User, c.config.Password); err == nil {
+		err = l.identify(l.context(ctx))
+	}
+	switch err = l.classify(err); {
+	case err == nil && l.origin.GetRaftTerm() == 0:
+		err = backend.Permanent(errors.New("the server imitates etcd without Raft, so its leases cannot be relied on"))
+	case err == nil:
+		return l, nil
+	case errors.Is(err, rpctypes.ErrUserEmpty) && c.config.User == "":
+		err = backend.Permanent(errors.New("etcd wants a user and a password"))
+	case errors.Is(err, rpctypes.ErrPermissionDenied):
+		err = backend.Permanent(fmt.Errorf("permission denied: the user needs readwrite on the prefix %q", c.config.Prefix))
+	}
+	l.close()
+	return nil, fmt.Errorf("%s: %w", endpoint, err)
+}
+
+func (l *link) logIn(ctx context.Context, user, password string) error {
+	if user == "" {
+		return nil
+	}
+	reply, err := pb.NewAuthClient(l.conn).Authenticate(l.context(ctx), &pb.AuthenticateRequest{Name: user, Password: password})
+	if err == nil {
+		l.header.Set(rpctypes.TokenFieldNameGRPC, reply.Token)
+	} else if l.unasked = errors.Is(classify(err), rpctypes.ErrAuthNotEnabled); !l.unasked {
+		return err
+	}
+	return nil
+}
+
+// identify fills in origin and members.
+func (l *link) identify(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() (err error) {
+		l.members, err = l.listMembers(ctx)
+		return err
+	})
+	group.Go(func() error {
+		reply, err := l.kv.Range(ctx, l.probe)
+		l.origin = reply.GetHeader()
+		return err
+	})
+	return group.Wait()
+}
+
+// listMembers returns the members of the Raft group, or none if it may not ask.
+// grpc-proxy lists itself and its fellows instead, without IDs.
+func (l *link) listMembers(ctx context.Context) ([]*pb.Member, error) {
+	reply, err := pb.NewClusterClient(l.conn).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
+	if kind := kindOf(classify(err)); kind == badRequest || kind == badEndpoint {
+		return nil, nil
+	}
+	return slices.DeleteFunc(reply.GetMembers(), func(m *pb.Member) bool { return m.ID == 0 }), err
+}
+
+// sameCluster reports whether other leads to the same Raft group. The cluster ID
+// is not enough: a member that is started with --force-new-cluster keeps it.
+func (l *link) sameCluster(other *link) bool {
+	listed := slices.ContainsFunc(l.members, func(m *pb.Member) bool { return m.ID == other.origin.MemberId })
+	return l.origin.ClusterId == other.origin.ClusterId && (listed || len(l.members) == 0)
+}
+
+// classify also sees through a refusal from a server that has turned logins on
+// since. It takes a request without a token to come from the client certificate's name.
+func (l *link) classify(err error) error {
+	if err = classify(err); l.unasked && errors.Is(err, rpctypes.ErrPermissionDenied) {
+		return classify(rpctypes.ErrGRPCUserEmpty)
+	}
+	return err
+}
+
+func (l *link) context(ctx context.Context) context.Context {
+	return metadata.NewOutgoingContext(ctx, l.header)
+}
+
+// term returns the Raft term, as a quorum confirms it now. A header has the term of
+// the last entry that the answering member applied, so only that of a linearizable
+// read is sure to be current.
+func (l *link) term(ctx context.Context) (uint64, error) {
+	reply, err := l.kv.Range(ctx, l.probe)
+	return reply.GetHeader().GetRaftTerm(), err
+}
+
+// close does nothing to a nil link, or to one that is closed.
+func (l *link) close() {
+	if l != nil {
+		_ = l.conn.Close()
+		l.markClosed()
+	}
+}

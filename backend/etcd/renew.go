@@ -1,0 +1,164 @@
+package etcd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/etcd/internal/cluster"
+)
+
+// moveStep is how many keys are moved between two looks at the clock.
+const moveStep = 8 * cluster.MaxOps
+
+var errUnfinished = errors.New("etcd: not every ticket is on the new lease yet")
+
+// A check is what one renewal finds out about one ticket.
+type check struct {
+	*claim
+	state   *backend.State
+	onLease bool // its key is on the lease that was just renewed
+	exact   bool // and it is known to be the key that was created at the claim's revision
+	revoked bool
+}
+
+// Renew renews the lease, moves onto it the tickets that are not there, and reads the
+// queues of those that wait. Neither of the last two steps keeps the holders' answer
+// back for long: what is left over stays Unknown, and dlock asks again.
+func (s *store) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.State, error) {
+	s.renewClaims(tickets)
+	s.retireWatches()
+	lease, keys, err := s.cluster.Renew(ctx)
+	present, revoked := s.sweep(keys)
+	if len(tickets) == 0 && errors.Is(err, rpctypes.ErrNoSpace) {
+		return nil, nil // nobody needs the lease yet
+	}
+
+	states := make([]backend.State, len(tickets))
+	var checks, holders, waiters []*check
+	s.mu.Lock()
+	for i, t := range tickets {
+		switch c := s.claims[t.ID]; {
+		case c != nil && c.rev == 0: // its Enqueue has no answer yet
+		case c == nil || c.lapsed:
+			states[i].Status = backend.Gone
+		case err == nil || cluster.Refused(err): // reads work, and can show that it is gone
+			k := &check{claim: c, state: &states[i], revoked: revoked[t.ID]}
+			checks = append(checks, k)
+			if err == nil && present[t.ID] && c.lease.ID == lease.ID {
+				c.lease, k.onLease, k.exact = lease, true, !c.resent
+			} else if c.held {
+				holders = append(holders, k)
+			} else {
+				waiters = append(waiters, k)
+			}
+		}
+	}
+	s.mu.Unlock()
+
+	if err == nil {
+		err = s.move(ctx, lease, append(holders, waiters...))
+	}
+	return states, cmp.Or(err, s.conclude(ctx, checks))
+}
+
+// step is how long Renew spends on work that some of its tickets do not need.
+func (s *store) step() time.Duration { return s.info.TTL / 8 }
+
+// move puts keys on the lease, in order. One that has vanished is left as it was.
+func (s *store) move(ctx context.Context, to *cluster.Lease, checks []*check) (err error) {
+	start := time.Now()
+	for batch := range slices.Chunk(checks, moveStep) {
+		if err != nil || time.Since(start) > s.step() {
+			return cmp.Or(err, errUnfinished)
+		}
+		ops := make([]*pb.RequestOp, len(batch))
+		for i, k := range batch {
+			ops[i] = moveOp(k.dir+k.id, k.rev, to.ID)
+		}
+		outcomes := s.cluster.Commit(ctx, ops, nil)
+		s.mu.Lock()
+		for i, k := range batch {
+			err = cmp.Or(err, outcomes[i].Err)
+			if moved := outcomes[i].GetResponseTxn(); moved.GetSucceeded() {
+				k.onLease, k.exact, k.revoked = true, true, moved.Responses[1].GetResponseTxn().GetSucceeded()
+				if to.ID > k.lease.ID { // answers can overtake each other
+					k.lease = to
+				}
+			}
+		}
+		s.mu.Unlock()
+	}
+	return err
+}
+
+// conclude fills in the states. A holder whose own key is on the lease needs no more
+// requests. The rest are looked up, which also makes up for a lost watch event.
+func (s *store) conclude(ctx context.Context, checks []*check) error {
+	var unsure []*check
+	var dirs []string
+	s.mu.Lock()
+	for _, k := range checks {
+		if k.held && k.exact {
+			k.settleLocked(backend.Held)
+		} else {
+			unsure, dirs = append(unsure, k), append(dirs, k.dir)
+		}
+	}
+	s.mu.Unlock()
+
+	if len(unsure) < len(checks) {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, s.step())
+		defer cancel()
+	}
+	slices.Sort(dirs)
+	lists, err := s.list(ctx, slices.Compact(dirs)...)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, k := range unsure {
+		if list := lists[k.dir]; list != nil {
+			k.settleLocked(list.status(k.id, k.rev))
+		}
+	}
+	return err
+}
+
+// settleLocked leaves the state Unknown for a key that exists, but was not renewed.
+func (k *check) settleLocked(status backend.Status) {
+	if k.onLease || status == backend.Gone {
+		*k.state = k.stateLocked(status)
+	}
+	if k.revoked && k.state.Status == backend.Held {
+		k.state.Status = backend.Revoked
+	}
+}
+
+// sweep sorts the keys on the lease into tickets and marks, by ID, and deletes those
+// that nobody claims. They landed after their Remove, or came back with a restored
+// backup, and would never lapse.
+func (s *store) sweep(keys [][]byte) (present, revoked map[string]bool) {
+	present, revoked = make(map[string]bool, len(keys)), map[string]bool{}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, raw := range keys {
+		key, isMark := strings.CutSuffix(string(raw), mark)
+		id := key[strings.LastIndexByte(key, '/')+1:]
+		switch c := s.claims[id]; {
+		case c == nil || c.lapsed:
+			s.removals.Go(s.cluster.Context(), key, func(bool, error) {}) // or at the next renewal
+		case isMark:
+			revoked[id] = true
+		default:
+			present[id] = true
+		}
+	}
+	return present, revoked
+}
