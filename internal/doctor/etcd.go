@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 
 	"github.com/coreos/go-semver/semver"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -13,27 +14,6 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 )
-
-// A leaseBug is in every release before 3.4.fixed34, and in 3.5 before 3.5.fixed35.
-type leaseBug struct {
-	severity         Severity
-	effect           string
-	fixed34, fixed35 int64
-}
-
-// leaseBugs has the worst first.
-var leaseBugs = []leaseBug{
-	{Danger, "a stalled former leader can revoke a live lease, so the lock passes on before its holder is told", 31, 13},
-	{Warning, "the renewal of a revoked lease can succeed", 38, 23},
-}
-
-func (b leaseBug) affects(v semver.Version) bool {
-	fixed := semver.Version{Major: 3, Minor: 4, Patch: b.fixed34}
-	if v.Minor == 5 {
-		fixed = semver.Version{Major: 3, Minor: 5, Patch: b.fixed35}
-	}
-	return v.LessThan(fixed)
-}
 
 type etcdMember struct {
 	addr      string
@@ -44,11 +24,16 @@ type etcdMember struct {
 }
 
 func (e *exam) etcd(ctx context.Context) {
+	clusters := map[uint64]bool{}
+	var answered []string
 	for _, m := range askAll(ctx, e, "the member's status", e.url.Hosts, e.readEtcd) {
 		if m.statusErr != nil {
 			e.unchecked("the member's version", m.statusErr, m.addr)
 		} else {
 			e.etcdVersion(m.addr, m.status.Version)
+			e.etcdHealth(m.addr, m.status)
+			clusters[m.status.Header.GetClusterId()] = true
+			answered = append(answered, m.addr)
 		}
 		switch {
 		case m.historyErr == nil: // etcd does not tell a client its flags
@@ -58,6 +43,20 @@ func (e *exam) etcd(ctx context.Context) {
 		case !errors.Is(m.historyErr, rpctypes.ErrCompacted):
 			e.unchecked("the member's history", m.historyErr, m.addr)
 		}
+	}
+	if len(clusters) > 1 {
+		e.add(Danger, "etcd-clusters", "The servers are not members of one cluster, so their clients do not exclude each other.",
+			"List the members of one cluster, as etcdctl member list shows them.", answered...)
+	}
+}
+
+func (e *exam) etcdHealth(addr string, status *clientv3.StatusResponse) {
+	if status.IsLearner {
+		e.add(Warning, "etcd-learner", "The member is a learner, which serves no locks.", "Promote it, or list the voting members.", addr)
+	}
+	if slices.ContainsFunc(status.Errors, func(text string) bool { return strings.Contains(text, "NOSPACE") }) {
+		e.add(Warning, "etcd-full", "The database is out of space. No lock can be taken, and a change of leader ends every hold.",
+			"Compact and defragment it, then run etcdctl alarm disarm.", addr)
 	}
 }
 
@@ -90,9 +89,14 @@ func (e *exam) etcdVersion(addr, version string) {
 		e.unchecked("the member's version", err, addr)
 		return
 	}
-	if i := slices.IndexFunc(leaseBugs, func(b leaseBug) bool { return b.affects(*v) }); i >= 0 {
-		last := leaseBugs[len(leaseBugs)-1]
-		e.add(leaseBugs[i].severity, "etcd-lease-bug", fmt.Sprintf("In etcd %s, %s.", v, leaseBugs[i].effect),
-			fmt.Sprintf("Upgrade to 3.4.%d, 3.5.%d or the newest release.", last.fixed34, last.fixed35), addr)
+	fixed := semver.Version{Major: 3, Minor: 4, Patch: 38}
+	if v.Minor == 5 {
+		fixed = semver.Version{Major: 3, Minor: 5, Patch: 23}
+	}
+	if v.LessThan(fixed) {
+		e.add(Warning, "etcd-lease-bug",
+			fmt.Sprintf("In etcd %s, the renewal of a revoked lease can succeed, and in every release a leader that was frozen can revoke a live one. "+
+				"This dlock allows for both, but a holder that uses etcdctl lock, concurrency.Mutex or an older dlock can lose its lock untold.", v),
+			"Upgrade etcd to 3.4.38, 3.5.23 or the newest release, which cures the first. For the second, move every holder to this dlock.", addr)
 	}
 }
