@@ -92,13 +92,13 @@ func (s *store) enqueue(t backend.Ticket, try bool, failures int) (backend.State
 // wait takes the end of ctx for a wake-up, not for a failure.
 func (s *store) wait(ctx context.Context, t backend.Ticket) (backend.State, error) {
 	state, err := s.backend.Wait(ctx, t)
-	switch {
-	case err == nil:
-		return state, nil
-	case ctx.Err() != nil:
-		return backend.State{}, nil
+	if err != nil {
+		state = backend.State{}
+		if ctx.Err() != nil {
+			err = nil
+		}
 	}
-	return backend.State{}, err
+	return state, err
 }
 
 // renew returns a state for every ticket, and an error if any is Unknown.

@@ -182,10 +182,11 @@ func TestGrantsOwnValidityCounts(t *testing.T) {
 func TestReplyAboutAWaiterExtendsNoHold(t *testing.T) {
 	inWorld(t, func(w world) {
 		c := w.over(rewriter{w.link, func(method string, s *backend.State) {
-			if method == "Renew" {
+			switch method {
+			case "Renew":
 				time.Sleep(2 * time.Second)
 				s.Status = backend.Waiting
-			} else if method == "Wait" {
+			case "Wait":
 				s.Until = time.Time{}
 			}
 		}})
