@@ -14,6 +14,8 @@ func lapseRaceCases() []testCase {
 	return slices.Concat(
 		testCase{name: "LapseDuringRenew", run: lapseDuring(renewOnce), lapses: true, slow: true}.only(writer),
 		testCase{name: "LapseDuringRemove", run: lapseDuring(removeOnce), lapses: true, slow: true}.only(writer),
+		testCase{name: "LapseBeforeAQuietWaiter", run: lapseBeforeAQuietWaiter, lapses: true}.only(writer),
+		testCase{name: "RenewalMeetsAConflict", run: renewalMeetsAConflict, lapses: true, slow: true}.only(writer),
 		testCase{name: "RenewalsDuringEnqueue", run: renewalsDuringEnqueue, lapses: true, slow: true}.only(writer),
 		testCase{name: "TwoClearTheDead", run: twoClearTheDead, lapses: true, slow: true}.only(writer),
 	)
@@ -28,63 +30,110 @@ func renewOnce(ctx context.Context, p *peer, t backend.Ticket) {
 
 func removeOnce(ctx context.Context, p *peer, t backend.Ticket) { _, _ = p.tap.Remove(ctx, t) }
 
-// atEachRequest plays a race that takes a lease's time once for each request of
-// a call. The playings overlap, so each has a bare peer and a name of its own.
-// prepare returns the call, and what to do while its request is kept back. That
-// calls deliver, which returns when the call has.
-func (e *env) atEachRequest(prepare func(p *peer, t backend.Ticket) (call func(), meanwhile func(deliver func()))) {
-	var playing []<-chan struct{}
-	for skip := range maxRequests * len(e.h.Addrs) {
-		p, t := e.bare(), newTicket(backend.Write)
-		t.Name = "request-" + strconv.Itoa(skip+1)
-		first := newTicket(backend.Write) // opens the connections
-		first.Name = "warm-" + t.Name
-		p.enqueue(first, backend.Held)
-		p.remove(first)
+// A playing prepares a name for the ticket t of the bare peer p. It returns the
+// call, and what to do while its request is kept back. That calls deliver, which
+// returns when the call has.
+type playing func(p *peer, t backend.Ticket) (call func(), meanwhile func(deliver func()))
 
-		call, meanwhile := prepare(p, t)
+// atEachRequest plays a race that takes a lease's time once for each request of
+// a call, which it first counts. The playings overlap, so each has a peer and a
+// name of its own. The call comes a pause after the preparation.
+func (e *env) atEachRequest(pause time.Duration, play playing) {
+	prepare := func(name string) (p *peer, call func(), meanwhile func(func())) {
+		p, first, t := e.bare(), newTicket(backend.Write), newTicket(backend.Write)
+		first.Name, t.Name = "warm-"+name, name
+		p.enqueue(first, backend.Held) // opens the connections
+		p.remove(first)
+		call, meanwhile = play(p, t)
+		return p, call, meanwhile
+	}
+	p, call, _ := prepare("undisturbed")
+	before := p.proxy.Traffic().Requests
+	e.await(e.spawn(call), e.recovery(), "an undisturbed call to return")
+	requests := min(int(p.proxy.Traffic().Requests-before), maxRequests*len(e.h.Addrs))
+
+	e.together(requests, func(skip int) {
+		p, call, meanwhile := prepare("request-" + strconv.Itoa(skip+1))
+		e.sleep(pause)
 		hold := p.proxy.HoldRequests(skip)
-		called := e.spawn(call)
-		if !p.catches(hold, called, prompt) {
-			hold.Release()
-			break
-		}
-		playing = append(playing, e.spawn(func() {
+		defer hold.Release()
+		if called := e.spawn(call); p.catches(hold, called, prompt) {
 			meanwhile(func() {
 				p.release(hold)
 				e.await(called, e.recovery(), "a call to return after its request was delivered")
 			})
-		}))
-	}
-	for _, done := range playing {
-		<-done
+		}
+	})
+}
+
+// staysGone checks a ticket whose lock has passed on.
+func (p *peer) staysGone(t backend.Ticket) {
+	if status := p.renew(t)[0].Status; status != backend.Gone && status != backend.Unknown {
+		p.e.fatalf("%s lapsed during a call, and is back: Renew reported %s", describe(t), statusNames[status])
 	}
 }
 
 // The call has seen its ticket alive. Then the lock passes to a rival, and the
-// rest of the call must neither bring the ticket back nor touch the rival's.
+// rest of the call must neither bring the ticket back nor touch the rival's. The
+// call is late in the lease, so an expiry that it has computed is still to come.
 func lapseDuring(call single) func(*env) {
 	return func(e *env) {
 		e.needNetwork()
 		judge := e.client()
-		e.atEachRequest(func(p *peer, t backend.Ticket) (func(), func(func())) {
-			p.renew()
+		e.atEachRequest(e.ttl()/2, func(p *peer, t backend.Ticket) (func(), func(func())) {
 			p.enqueue(t, backend.Held)
 			return func() { call(e.ctx, p, t) }, func(deliver func()) {
 				// A call may hold a lock on the server, which then keeps the rival out.
 				rival := e.start(e.ctx, judge.Mutex(t.Name))
-				e.happens(rival.done, e.lapse())
-				deliver()
-				lease := rival.granted(e.lapse())
-				if status := p.renew(t)[0].Status; status != backend.Gone && status != backend.Unknown {
-					e.fatalf("%s lapsed during a call, and is back: Renew reported %s", describe(t), statusNames[status])
+				passedOn := e.happens(rival.done, e.lapse())
+				if deliver(); !passedOn {
+					return
 				}
+				lease := rival.granted(prompt)
+				p.staysGone(t)
 				e.busy(judge.Mutex(t.Name))
-				e.renewed(lease)
 				e.unlock(lease)
 			}
 		})
 	}
+}
+
+// The waiter's lease is long, so it writes nothing in the window. If it takes the
+// lock on a mere reading, the late renewal meets no conflict.
+func lapseBeforeAQuietWaiter(e *env) {
+	e.needNetwork()
+	e.client()
+	quiet := e.clientWithTTL(max(longTTL, 5*e.ttl()))
+	e.atEachRequest(e.ttl()/2, func(p *peer, t backend.Ticket) (func(), func(func())) {
+		p.enqueue(t, backend.Held)
+		waiter := e.start(e.ctx, quiet.Mutex(t.Name))
+		return func() { renewOnce(e.ctx, p, t) }, func(deliver func()) {
+			passedOn := e.happens(waiter.done, e.ttl()) // it may not hear of a lapse before its own renewal
+			if deliver(); passedOn {
+				waiter.granted(prompt)
+				p.staysGone(t)
+			}
+		}
+	})
+}
+
+// A renewal that loses to a newcomer's write has extended nothing, unless it tries again.
+func renewalMeetsAConflict(e *env) {
+	e.needNetwork()
+	judge := e.client()
+	e.atEachRequest(e.ttl()/2, func(p *peer, t backend.Ticket) (func(), func(func())) {
+		p.enqueue(t, backend.Held)
+		var states []backend.State
+		return func() { states, _ = p.tap.Renew(e.ctx, []backend.Ticket{t}) }, func(deliver func()) {
+			rival := e.start(e.ctx, judge.Mutex(t.Name))
+			e.sleep(settle)
+			deliver()
+			p.silence()
+			if rival.granted(e.lapse()); len(states) == 1 && states[0].Status == backend.Held && rival.at.Before(states[0].Until) {
+				e.fatalf("a rival was granted %q %v before the Until of a renewal that met a conflict", t.Name, states[0].Until.Sub(rival.at))
+			}
+		}
+	})
 }
 
 // By the time that the newcomer goes on, the expiry that it has read is past. The
@@ -92,7 +141,7 @@ func lapseDuring(call single) func(*env) {
 func renewalsDuringEnqueue(e *env) {
 	e.needNetwork()
 	holder := e.client()
-	e.atEachRequest(func(p *peer, t backend.Ticket) (func(), func(func())) {
+	e.atEachRequest(0, func(p *peer, t backend.Ticket) (func(), func(func())) {
 		lease := e.lock(holder.Mutex(t.Name))
 		var state backend.State
 		return func() { state, _ = p.tap.Enqueue(e.ctx, t, false) }, func(deliver func()) {

@@ -11,6 +11,12 @@ var enqueueScenes = []scene{
 	{"a try, while a reader comes", func(r *race) {
 		r.overlap(r.ticket(r.slow, backend.Write).try, func() { r.join(r.other, backend.Read) })
 	}},
+	{"a reader tries, while another comes", func(r *race) {
+		reader := r.ticket(r.slow, backend.Read)
+		if r.overlap(reader.try, func() { r.join(r.other, backend.Read) }); reader.token == 0 {
+			reader.failf("was refused with no rival: a conflict between writes is not a busy lock")
+		}
+	}},
 	// The name looks as it did before, but a token that was drawn early is now too low.
 	{"a writer asks, while another comes and goes", func(r *race) {
 		r.overlap(r.ticket(r.slow, backend.Write).enqueue, func() { r.join(r.other, backend.Write).remove() })
