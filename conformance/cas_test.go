@@ -41,7 +41,9 @@ func (c *casClient) Enqueue(ctx context.Context, t backend.Ticket, try bool) (ba
 			q.entries = slices.DeleteFunc(q.entries, func(e casEntry) bool {
 				return slices.ContainsFunc(firstRead, func(old casEntry) bool { return old.Token == e.Token && old.Expires <= q.now })
 			})
-			firstRead = slices.Clone(q.entries)
+			if reads == 1 {
+				firstRead = slices.Clone(q.entries)
+			}
 		}
 		if q.index(t.ID) < 0 {
 			if c.flaw == countsInTheQueue {
