@@ -107,6 +107,7 @@ func lapseBeforeAQuietWaiter(e *env) {
 	e.atEachRequest(e.ttl()/2, func(p *peer, t backend.Ticket) (func(), func(func())) {
 		p.enqueue(t, backend.Held)
 		waiter := e.start(e.ctx, quiet.Mutex(t.Name))
+		e.eventually(2*prompt, "a waiter to be queued", func() bool { return quiet.tap.queuedFor(t.Name) || closed(waiter.done) })
 		return func() { renewOnce(e.ctx, p, t) }, func(deliver func()) {
 			passedOn := e.happens(waiter.done, e.ttl()) // it may not hear of a lapse before its own renewal
 			if deliver(); passedOn {
@@ -126,7 +127,9 @@ func renewalMeetsAConflict(e *env) {
 		var states []backend.State
 		return func() { states, _ = p.tap.Renew(e.ctx, []backend.Ticket{t}) }, func(deliver func()) {
 			rival := e.start(e.ctx, judge.Mutex(t.Name))
-			e.sleep(settle)
+			for began := time.Now(); !judge.tap.queuedFor(t.Name) && time.Since(began) < holdTime; {
+				e.sleep(poll)
+			}
 			deliver()
 			p.silence()
 			if rival.granted(e.lapse()); len(states) == 1 && states[0].Status == backend.Held && rival.at.Before(states[0].Until) {

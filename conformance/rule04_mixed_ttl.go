@@ -22,21 +22,23 @@ func mixedTTLCases() []testCase {
 func shortTTLSparesALongOne(e *env) {
 	short := e.client()
 	long := e.clientWithTTL(max(longTTL, 5*e.ttl()))
-	leases := map[string]*dlock.Lease{
-		"awaited": e.lock(long.Mutex("awaited")),
-		"visited": e.lock(long.Mutex("visited")),
-		"shared":  e.lock(long.RWMutex("shared").RLocker()),
-	}
+	leases := map[string]*dlock.Lease{}
+
+	leases["awaited"] = e.lock(long.Mutex("awaited"))
+	waiter := short.queue(short.Mutex("awaited"))
+
+	leases["visited"] = e.lock(long.Mutex("visited"))
+	short.queue(short.Mutex("visited")).giveUp()
+
 	// A grant is on the waiter's lease, not on that of the client that lets it in.
 	ahead := e.lock(short.Mutex("handed over"))
 	next := long.queue(long.Mutex("handed over"))
 	e.unlock(ahead)
 	leases["handed over"] = next.granted(prompt)
 
-	waiter := short.queue(short.Mutex("awaited"))
-	visitor, sharer := short.queue(short.Mutex("visited")), e.lock(short.RWMutex("shared").RLocker())
+	leases["shared"] = e.lock(long.RWMutex("shared").RLocker())
+	sharer := e.lock(short.RWMutex("shared").RLocker())
 	e.renewed(sharer)
-	visitor.giveUp()
 	e.unlock(sharer)
 
 	e.sleep(e.ttl() * 3 / 2)

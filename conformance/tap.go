@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -72,13 +73,13 @@ type tap struct {
 	answered [opCount]int
 	failed   [opCount]int
 	status   map[string]backend.Status
-	waited   map[string]bool
+	waited   map[string]string // names, by the IDs of tickets that were told to wait
 }
 
 func newTap(b backend.Backend, tr *trace, client int) *tap {
 	return &tap{
 		Backend: b, trace: tr, client: client, cross: func(context.Context) error { return nil },
-		status: map[string]backend.Status{}, waited: map[string]bool{},
+		status: map[string]backend.Status{}, waited: map[string]string{},
 	}
 }
 
@@ -146,6 +147,13 @@ func (t *tap) queued() int {
 	return len(t.waited)
 }
 
+// queuedFor reports whether a ticket of the name has been told to wait.
+func (t *tap) queuedFor(name string) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Contains(slices.Collect(maps.Values(t.waited)), name)
+}
+
 // statusOf is the last that dlock was told about a ticket.
 func (t *tap) statusOf(ticket backend.Ticket) backend.Status {
 	t.mu.Lock()
@@ -181,7 +189,7 @@ func (t *tap) do(ctx context.Context, o op, c call) (states []backend.State, err
 		if id := c.tickets[i].ID; o == opEnqueue || o == opWait {
 			t.status[id] = s.Status
 			if s.Status == backend.Waiting {
-				t.waited[id] = true
+				t.waited[id] = c.tickets[i].Name
 			}
 		}
 	}
