@@ -3,6 +3,7 @@ package integration_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -12,7 +13,6 @@ import (
 
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
-	"github.com/dlock/dlock/backend/zookeeper"
 	"github.com/dlock/dlock/conformance"
 	"github.com/dlock/dlock/integration/testbed"
 )
@@ -21,6 +21,8 @@ import (
 func TestZooKeeperEnsemble(t *testing.T) {
 	s := testbed.Run(t, testbed.Spec{Kind: testbed.ZooKeeper, Nodes: 3, Password: true, TLS: true})
 	t.Run("Refusals", func(t *testing.T) { zkEnsembleRefusals(t, s) })
+	t.Run("StockCommands", func(t *testing.T) { zkStockCommands(t, s) })
+	t.Run("RenewedCertificate", func(t *testing.T) { zkRenewedCertificate(t, s) })
 	t.Run("Conformance", func(t *testing.T) {
 		h := zkHarness(s)
 		h.Parallel = 16              // each client opens with two TLS handshakes, on a cold JVM
@@ -62,6 +64,8 @@ func TestZooKeeperEnsemble(t *testing.T) {
 			zkSurvives(t, s, victims, onVictims(f.hit), onVictims(f.repair))
 		})
 	}
+	t.Run("LeaderFrozenThenThawed", func(t *testing.T) { zkLeaderFrozenThenThawed(t, s) })
+	t.Run("MembersStartedAlone", func(t *testing.T) { zkMembersStartedAlone(t, s) }) // the end of the ensemble
 }
 
 // zkSurvives holds one name through a victim alone, and contends for another
@@ -105,6 +109,52 @@ func zkSurvives(t *testing.T, s *testbed.Setup, victims []*testbed.Node, hit, re
 		t.Errorf("Unlock after the fault: %v, want ErrLost", err)
 	}
 	awaitTurns()
+}
+
+// A leader that wakes after more than a TTL finds every session overdue, though
+// the new leader has kept them all.
+func zkLeaderFrozenThenThawed(t *testing.T, s *testbed.Setup) {
+	const holders, ttl = 24, 15 * time.Second
+	url := s.URL("ttl="+ttl.String(), "prefix=/thawed/")
+	rivals := open(t, url, dlock.Require(dlock.Consensus))
+	var ref zkReferee
+	var leases []*dlock.Lease
+	var turns sync.WaitGroup
+	t.Cleanup(turns.Wait)
+	for i := range holders {
+		name := fmt.Sprint("n", i)
+		lease := hold(t, open(t, url, dlock.Require(dlock.Consensus)).Mutex(name))
+		ref.grant(t, name, lease)
+		leases = append(leases, lease)
+		turns.Go(func() {
+			err := dlock.Do(t.Context(), rivals.Mutex(name), func(_ context.Context, lease *dlock.Lease) error {
+				ref.grant(t, name, lease)
+				return nil
+			})
+			if err != nil {
+				t.Errorf("the rival for %s: %v", name, err)
+			}
+		})
+		queued(t, rivals, name, 2)
+	}
+
+	leader, err := s.Leader(t.Context())
+	must(t, err)
+	must(t, leader.Freeze(t.Context()))
+	time.Sleep(ttl + 2*time.Second) // the length of the fault
+	must(t, errors.Join(leader.Thaw(t.Context()), s.Ready(t.Context())))
+
+	rejoined := time.Now()
+	for i, lease := range leases {
+		await(t, "the lease is renewed", func() bool { return lease.ValidUntil().After(rejoined.Add(ttl)) || lease.Err() != nil })
+		if err := lease.Err(); err != nil {
+			t.Errorf("holder %d: %v", i, err)
+		}
+	}
+	for _, lease := range leases {
+		_ = lease.Unlock()
+	}
+	turns.Wait()
 }
 
 // A zkReferee checks each grant against the last one of its name.
@@ -154,25 +204,24 @@ func zkContend(t *testing.T, ref *zkReferee, clients ...*dlock.Client) func() {
 }
 
 func zkEnsembleRefusals(t *testing.T, s *testbed.Setup) {
-	good := func() zookeeper.Options {
-		return zookeeper.Options{Servers: s.Addrs(), Username: testbed.Username, Password: testbed.Password, TLS: s.TLSConfig()}
-	}
-	zkBackend(t, good())
+	open(t, s.URL())
 	for _, c := range []struct {
 		name, want string
 		permanent  bool
-		spoil      func(*zookeeper.Options)
+		spoil      func(*backend.URL)
 	}{
-		{"wrong password", "password", true, func(o *zookeeper.Options) { o.Password += "!" }},
-		{"unknown authority", "certificate", true, func(o *zookeeper.Options) { o.TLS.RootCAs = nil }},
-		{"wrong server name", "other.test", true, func(o *zookeeper.Options) { o.TLS.ServerName = "other.test" }},
-		{"no client certificate", "", false, func(o *zookeeper.Options) { o.TLS.Certificates = nil }}, // the alert can lose a race with the reset
-		{"no TLS", "TLS", false, func(o *zookeeper.Options) { o.TLS = nil }},
-		{"no time to renew", "tick is 200ms", true, func(o *zookeeper.Options) { o.TTL, o.Grace = time.Second, 500*time.Millisecond }},
+		{"wrong password", "password", true, func(u *backend.URL) { u.Password += "!" }},
+		{"unknown authority", "tls_ca", true, func(u *backend.URL) { u.TLS.RootCAs = nil }},
+		{"wrong server name", "other.test", true, func(u *backend.URL) { u.TLS.ServerName = "other.test" }},
+		{"no client certificate", "", false, func(u *backend.URL) { u.TLS.Certificates = nil }}, // the alert can lose a race with the reset
+		{"no TLS", "TLS", false, func(u *backend.URL) { u.TLS = nil }},
+		{"no time to renew", "tick is 200ms", true, func(u *backend.URL) { u.Settings.TTL, u.Settings.Grace = time.Second, 500*time.Millisecond }},
 	} {
-		opts := good()
-		c.spoil(&opts)
-		b, err := zookeeper.New(t.Context(), opts)
+		u, err := backend.ParseURL(s.URL())
+		must(t, err)
+		u.TLS = s.TLSConfig()
+		c.spoil(u)
+		b, err := u.Open(bounded(t)) // one attempt, where dlock.Open would wait out an outage
 		if err == nil {
 			_ = b.Close()
 		}

@@ -26,7 +26,7 @@ func TestZooKeeperConformance(t *testing.T) {
 // TestZooKeeperServer holds the cases that look at one server from the side.
 func TestZooKeeperServer(t *testing.T) {
 	t.Parallel()
-	s := testbed.Run(t, testbed.Spec{Kind: testbed.ZooKeeper})
+	s := testbed.Run(t, testbed.Spec{Kind: testbed.ZooKeeper, Config: []string{"enforceQuota=true"}})
 	for _, c := range []struct {
 		name string
 		run  func(*testing.T, *testbed.Setup)
@@ -44,9 +44,12 @@ func TestZooKeeperServer(t *testing.T) {
 		{"UnknownNodeIsAWriter", zkUnknownNodeIsAWriter},
 		{"WithZkLock", zkWithZkLock},
 		{"WithCurator", zkWithCurator},
+		{"Faults", zkFaults},
 		// These restart the server.
+		{"RestoredNodesAreRemoved", zkRestoredNodesAreRemoved},
 		{"FullSessionEndsWell", zkFullSession},
 		{"SequenceWrap", zkSequenceWrap},
+		{"UnusableLogins", zkUnusableLogins},
 	} {
 		t.Run(c.name, func(t *testing.T) { c.run(t, s) })
 	}
@@ -104,16 +107,19 @@ type zkQuiet struct{}
 
 func (zkQuiet) Printf(string, ...any) {}
 
-// zkConnect opens a plain client, with the set-up's login.
-func zkConnect(s *testbed.Setup) (*zk.Conn, error) {
-	dial := func(network, addr string, _ time.Duration) (net.Conn, error) {
+func zkDialer(s *testbed.Setup) zk.Dialer {
+	return func(network, addr string, _ time.Duration) (net.Conn, error) {
 		conn, err := s.Dial(context.Background(), network, addr)
 		if err == nil && s.Spec.TLS {
 			conn = tls.Client(conn, s.TLSConfig())
 		}
 		return conn, err
 	}
-	conn, _, err := zk.Connect(s.Addrs(), 20*time.Second, zk.WithDialer(dial), zk.WithLogger(zkQuiet{}))
+}
+
+// zkConnect opens a plain client, with the set-up's login.
+func zkConnect(s *testbed.Setup) (*zk.Conn, error) {
+	conn, _, err := zk.Connect(s.Addrs(), 20*time.Second, zk.WithDialer(zkDialer(s)), zk.WithLogger(zkQuiet{}))
 	if err == nil && s.Spec.Password {
 		if err = conn.AddAuth("digest", []byte(testbed.Username+":"+testbed.Password)); err != nil {
 			conn.Close()

@@ -58,9 +58,15 @@ func split(path string) (dir, node string) {
 	return path[:max(i, 0)], path[i+1:]
 }
 
+// idEnd is where the ticket's ID ends in the name of a node.
+const idEnd = len("_c_") + 32
+
 // nodePrefix starts the name of each node of a ticket, so that one whose
 // creation was never confirmed can be found.
 func nodePrefix(id string) string { return "_c_" + id + "-v1-" }
+
+// ticketID reverses nodePrefix, given a node that parseNode found to be ours.
+func ticketID(node string) string { return node[len("_c_"):idEnd] }
 
 // nodeName is what the server appends a sequence number to. With the mode in it,
 // a listing is enough to apply the queue's rule. zk.Lock and Curator sort by what
@@ -76,7 +82,6 @@ func nodeName(t backend.Ticket) string {
 // parseNode returns what a node's name says of its ticket, with the whole name
 // as the ID. A name that is not dlock's is a writer's.
 func parseNode(node string) (t backend.Ticket, ours bool) {
-	const idEnd = len("_c_") + 32
 	t = backend.Ticket{ID: node, Mode: backend.Write}
 	if len(node) < idEnd || !strings.HasPrefix(node, "_c_") {
 		return t, false

@@ -10,6 +10,7 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/zookeeper/internal/session"
 )
 
 // A listing is the nodes of a container, oldest first, as parseNode reads them.
@@ -21,12 +22,13 @@ func (s listing) index(node string) int {
 	return slices.IndexFunc(s, func(t backend.Ticket) bool { return t.ID == node })
 }
 
-func (l *link) list(ctx context.Context, dir string) (listing, error) {
-	names, _, err := l.children(ctx, dir)
+// list reads the queue of a container.
+func list(ctx context.Context, conn *session.Conn, dir string) (listing, error) {
+	names, _, err := conn.Children(ctx, dir)
 	if err != nil {
 		return nil, err
 	}
-	if names, err = l.sort(ctx, dir, names); err != nil {
+	if names, err = byAge(ctx, conn, dir, names); err != nil {
 		return nil, err
 	}
 	nodes := make(listing, len(names))
@@ -36,11 +38,11 @@ func (l *link) list(ctx context.Context, dir string) (listing, error) {
 
 	// A writer holds alone, so only the first can have been downgraded.
 	if len(nodes) > 1 && nodes[0].Mode == backend.Write && nodes[1].Mode == backend.Read {
-		data, _, err := l.get(ctx, dir+"/"+nodes[0].ID)
+		data, _, err := conn.Get(ctx, dir+"/"+nodes[0].ID)
 		switch {
 		case errors.Is(err, zk.ErrNoNode):
 			nodes = nodes[1:]
-		case ignore(err, zk.ErrNoAuth) != nil:
+		case session.Ignore(err, zk.ErrNoAuth) != nil:
 			return nil, err
 		case isDowngraded(nodes[0].ID, data):
 			nodes[0].Mode = backend.Read
@@ -49,9 +51,9 @@ func (l *link) list(ctx context.Context, dir string) (listing, error) {
 	return nodes, nil
 }
 
-// sort puts nodes in the order of their creation. That takes a read of each if
+// byAge puts nodes in the order of their creation. That takes a read of each if
 // one has no usable sequence number.
-func (l *link) sort(ctx context.Context, dir string, names []string) ([]string, error) {
+func byAge(ctx context.Context, conn *session.Conn, dir string, names []string) ([]string, error) {
 	type ranked struct {
 		name string
 		rank int64
@@ -62,7 +64,7 @@ func (l *link) sort(ctx context.Context, dir string, names []string) ([]string, 
 		nodes[i], numbered = ranked{name, n}, numbered && ok
 	}
 	if !numbered {
-		stats, err := l.stats(ctx, dir, names)
+		stats, err := stats(ctx, conn, dir, names)
 		if err != nil {
 			return nil, err
 		}
@@ -86,9 +88,9 @@ func (l *link) sort(ctx context.Context, dir string, names []string) ([]string, 
 }
 
 // look reads the state of the ticket at p from a fresh listing.
-func (c *client) look(ctx context.Context, l *link, t backend.Ticket, e *entry, p place) (backend.State, error) {
+func (c *client) look(ctx context.Context, conn *session.Conn, t backend.Ticket, e *entry, p place) (backend.State, error) {
 	dir, node := split(p.path)
-	nodes, err := l.list(ctx, dir)
+	nodes, err := list(ctx, conn, dir)
 	if err != nil {
 		return backend.State{}, err
 	}
@@ -99,10 +101,10 @@ func (c *client) look(ctx context.Context, l *link, t backend.Ticket, e *entry, 
 	// A create that landed late would make the ticket wait for itself.
 	prefix := nodePrefix(t.ID)
 	if twin := slices.IndexFunc(nodes[:i], func(n backend.Ticket) bool { return strings.HasPrefix(n.ID, prefix) }); twin >= 0 {
-		if err := l.delete(ctx, dir+"/"+nodes[twin].ID); err != nil {
+		if err := conn.Delete(ctx, dir+"/"+nodes[twin].ID); err != nil {
 			return backend.State{}, err
 		}
-		return c.look(ctx, l, t, e, p)
+		return c.look(ctx, conn, t, e, p)
 	}
 	blockers, err := t.Blockers(nodes[:i])
 	if err != nil {
@@ -113,8 +115,8 @@ func (c *client) look(ctx context.Context, l *link, t backend.Ticket, e *entry, 
 	c.mu.Lock()
 	if q := c.queues[dir]; q != nil {
 		q.nodes, q.size, q.stale = nodes, len(nodes), false
-		q.wake()
+		q.wakeLocked()
 	}
 	c.mu.Unlock()
-	return c.report(l, e, p, held), nil
+	return c.report(conn, e, p, held), nil
 }

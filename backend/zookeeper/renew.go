@@ -1,17 +1,21 @@
 package zookeeper
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
-	"time"
 
 	"github.com/go-zookeeper/zk"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/zookeeper/internal/session"
 )
 
-const checkLimit = 2048
+// fanOut is how many batches of checks are in flight, and into how many parts one
+// is cut when it stops early.
+const fanOut = 8
 
 // A renewal is one ticket's part in a Renew.
 type renewal struct {
@@ -25,15 +29,16 @@ type renewal struct {
 // Renew has no lease to extend but the session. Its work is to see that each
 // node is still there, and unchanged.
 func (c *client) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.State, error) {
-	l, err := c.current(ctx)
+	conn, err := c.session.Conn(ctx)
 	if err == nil && len(tickets) > 0 {
-		err = l.beat()
+		err = conn.Beat()
 	}
 	states := make([]backend.State, len(tickets))
 	todo := make([]renewal, 0, len(tickets))
 
 	c.mu.Lock()
-	lapses := c.leaseOn(l)
+	// If conn has been replaced, a node of another session may be the newer.
+	lapses, latest := c.leaseOn(conn), conn == c.session.Last()
 	for i := range tickets {
 		e := c.entries[tickets[i].ID]
 		if e == nil || e.removed {
@@ -42,88 +47,89 @@ func (c *client) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend
 		}
 		e.lapses = lapses
 		switch {
-		case e.session == l.session:
+		case e.session == conn.SessionID:
 			todo = append(todo, renewal{&tickets[i], &states[i], e, e.place, e.version})
-		case e.path != "" && l == c.link:
+		case e.path != "" && latest:
 			states[i] = gone
 		}
 	}
 	c.mu.Unlock()
-	select {
-	case c.sweeps <- struct{}{}:
-	default:
-	}
+	c.sweepSoon()
 
 	if err == nil {
-		err = c.check(ctx, l, todo)
+		batches := cut(todo, c.requestBytes())
+		err = each(len(batches), fanOut, func(i int) error { return c.check(ctx, conn, batches[i]) })
 	}
 	if err == nil {
-		c.recheckWaiters(ctx, l, todo)
+		c.recheckWaiters(ctx, conn, todo)
 	}
 	return states, err
 }
 
-// check asks after many nodes in each request. A Multi stops at the first node
-// that is gone or changed, so requests shrink while those are frequent.
-func (c *client) check(ctx context.Context, l *link, todo []renewal) error {
-	for limit := checkLimit; len(todo) > 0; {
-		if err := ctx.Err(); err != nil {
+// cut divides renewals into batches that each fit in a request of the given size.
+func cut(todo []renewal, limit int) (batches [][]renewal) {
+	size := limit
+	for _, r := range todo {
+		bytes := len(r.path) + opBytes
+		if size += bytes; size > limit {
+			batches, size = append(batches, nil), bytes
+		}
+		batches[len(batches)-1] = append(batches[len(batches)-1], r)
+	}
+	return batches
+}
+
+// check asks after a batch of nodes in one Multi. That stops at the first node
+// which is gone or changed. The rest are then asked after in parts, side by side,
+// so that many such nodes cost the others only a few round trips.
+func (c *client) check(ctx context.Context, conn *session.Conn, batch []renewal) error {
+	if batch = c.skipRemoved(batch); len(batch) == 0 {
+		return nil
+	}
+	ops := make([]any, len(batch))
+	for i, r := range batch {
+		ops[i] = &zk.CheckVersionRequest{Path: r.path, Version: r.version}
+	}
+	res, err := conn.Urgent.Multi(ctx, ops...)
+	passed := len(batch)
+	if err != nil {
+		if passed = session.Refused(res); passed < 0 || !conn.Alive() {
 			return err
 		}
-		n := min(len(todo), limit)
-		left := c.skipRemoved(todo[:n])
-		if todo = todo[n-left:]; left == 0 {
-			continue
-		}
-		var ops []any
-		size := 0
-		for _, r := range todo[:left] {
-			if size += len(r.path) + opBytes; size > requestBytes {
-				break
-			}
-			ops = append(ops, &zk.CheckVersionRequest{Path: r.path, Version: r.version})
-		}
-		res, err := l.multi(ops...)
-		passed := len(ops)
-		if err != nil {
-			passed = slices.IndexFunc(res, func(r zk.MultiResponse) bool { return r.Error != nil })
-			if passed < 0 || !l.alive() {
-				return err
-			}
-		}
-		for _, r := range todo[:passed] {
-			*r.state = c.report(l, r.entry, r.place, false)
-		}
-		todo, limit = todo[passed:], min(2*passed+8, checkLimit)
-		if err != nil {
-			if err := c.reread(ctx, l, todo[0]); err != nil {
-				return err
-			}
-			todo = todo[1:]
-		}
 	}
-	return nil
+	for _, r := range batch[:passed] {
+		*r.state = c.report(conn, r.entry, r.place, false)
+	}
+	if err == nil {
+		return nil
+	}
+
+	rest := batch[passed+1:]
+	parts := slices.AppendSeq([][]renewal{batch[passed : passed+1]}, slices.Chunk(rest, len(rest)/fanOut+1))
+	return each(len(parts), len(parts), func(i int) error {
+		if len(parts[i]) == 1 {
+			return c.reread(ctx, conn, parts[i][0])
+		}
+		return c.check(ctx, conn, parts[i])
+	})
 }
 
 // skipRemoved answers for the tickets that were removed after Renew began, since
-// each would stop a Multi. It moves the rest to the end, and returns their number.
-func (c *client) skipRemoved(batch []renewal) (left int) {
+// each would stop a Multi. It returns the others.
+func (c *client) skipRemoved(batch []renewal) []renewal {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, r := range slices.Backward(batch) {
+	return slices.DeleteFunc(batch, func(r renewal) bool {
 		if r.entry.removed {
 			*r.state = gone
-		} else {
-			left++
-			batch[len(batch)-left] = r
 		}
-	}
-	return left
+		return r.entry.removed
+	})
 }
 
-// reread finds out why a node failed its check.
-func (c *client) reread(ctx context.Context, l *link, r renewal) error {
-	data, stat, err := l.get(ctx, r.path)
+// reread finds the state of one node. The read is not stale, as it follows a beat.
+func (c *client) reread(ctx context.Context, conn *session.Conn, r renewal) error {
+	data, stat, err := conn.Urgent.Get(ctx, r.path)
 	switch {
 	case errors.Is(err, zk.ErrNoNode):
 		*r.state = gone
@@ -135,52 +141,28 @@ func (c *client) reread(ctx context.Context, l *link, r renewal) error {
 		c.mu.Lock()
 		r.entry.version, r.entry.revoked = stat.Version, revoked
 		c.mu.Unlock()
-		*r.state = c.report(l, r.entry, r.place, false)
+		*r.state = c.report(conn, r.entry, r.place, false)
 	}
 	return nil
 }
 
-// recheckWaiters is the net under watches: it lists each name for its oldest
-// waiter. The holders' proofs must not wait long for that, so it does what it
-// can in a short time, in the random order of a map.
-func (c *client) recheckWaiters(ctx context.Context, l *link, checked []renewal) {
+// recheckWaiters makes up for a wake-up that was missed: it lists each name for
+// its oldest waiter. The holders' renewals must not wait long for that, so it does
+// what it can in a short time, in the random order of a map.
+func (c *client) recheckWaiters(ctx context.Context, conn *session.Conn, checked []renewal) {
 	oldest := map[string]renewal{}
 	for _, r := range checked {
 		if old, ok := oldest[r.ticket.Name]; r.state.Status == backend.Waiting && (!ok || r.token < old.token) {
 			oldest[r.ticket.Name] = r
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, l.patience()/4)
+	ctx, cancel := context.WithTimeout(ctx, conn.Timeout()/4)
 	defer cancel()
-	for _, r := range oldest {
-		if state, err := c.look(ctx, l, *r.ticket, r.entry, r.place); err == nil {
-			*r.state = state
-		}
-	}
-}
-
-// sweeper gives each ticket a lease of its own: it removes those that nobody has
-// asked after for a TTL, which the session would otherwise keep for ever.
-func (c *client) sweeper() {
-	for {
-		select {
-		case <-c.sweeps:
-		case <-c.life.Done():
-			return
-		}
-		lapsed := map[string]*entry{}
-		c.mu.Lock()
-		now := time.Now()
-		for id, e := range c.entries {
-			if now.After(e.lapses) {
-				e.removed, lapsed[id] = true, e
-			}
-		}
-		c.mu.Unlock()
-		for id, e := range lapsed {
-			if _, err := c.remove(c.life, id, e); err != nil && !backend.IsPermanent(err) {
-				break // until the next Renew
-			}
-		}
-	}
+	waiters := slices.Collect(maps.Values(oldest))
+	_ = each(len(waiters), fanOut, func(i int) error {
+		r := waiters[i]
+		state, err := c.look(ctx, conn, *r.ticket, r.entry, r.place)
+		*r.state = cmp.Or(state, *r.state)
+		return err
+	})
 }

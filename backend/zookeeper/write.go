@@ -8,6 +8,7 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/zookeeper/internal/session"
 	"github.com/dlock/dlock/internal/merge"
 )
 
@@ -19,7 +20,7 @@ const (
 
 // A write is one caller's part of a Multi.
 type write struct {
-	link  *link
+	conn  *session.Conn
 	ops   []any
 	bytes int
 	// dir is set for a create. Two in one Multi would get the same token.
@@ -29,15 +30,18 @@ type write struct {
 // errAlone tells a caller that its write was not applied, and must go by itself.
 var errAlone = errors.New("not merged")
 
+// requestBytes is the size of a batch, which stays well within the servers' limit.
+func (c *client) requestBytes() int { return int(min(c.opts.MaxBuffer/4, session.RequestBytes)) }
+
 // sendTogether sends what it can of a batch as one Multi.
-func sendTogether(calls []*merge.Call[write, []zk.MultiResponse]) {
-	l := calls[0].Req.link
+func (c *client) sendTogether(calls []*merge.Call[write, []zk.MultiResponse]) {
+	conn := calls[0].Req.conn
 	var merged []*merge.Call[write, []zk.MultiResponse]
 	var ops []any
 	dirs, size := map[string]bool{}, 0
 	for _, call := range calls {
 		w := call.Req
-		if w.link != l || dirs[w.dir] || size+w.bytes > requestBytes {
+		if w.conn != conn || dirs[w.dir] || size+w.bytes > c.requestBytes() {
 			call.Err = errAlone
 			continue
 		}
@@ -48,7 +52,7 @@ func sendTogether(calls []*merge.Call[write, []zk.MultiResponse]) {
 		return
 	}
 
-	res, err := l.multi(ops...)
+	res, err := conn.MultiNow(ops...)
 	if err != nil && len(merged) > 1 && len(res) == len(ops) {
 		err = errAlone // one refusal undoes them all
 	}
@@ -60,78 +64,76 @@ func sendTogether(calls []*merge.Call[write, []zk.MultiResponse]) {
 	}
 }
 
-func (w write) via(ctx context.Context, lane *merge.Lane[write, []zk.MultiResponse]) ([]zk.MultiResponse, error) {
+// via sends w on a lane, or through the window if it cannot share a Multi.
+func (w write) via(ctx context.Context, lane *merge.Lane[write, []zk.MultiResponse], alone session.Window) ([]zk.MultiResponse, error) {
 	res, err := lane.Do(ctx, w)
 	if errors.Is(err, errAlone) {
-		return w.alone(ctx)
+		return alone.Multi(ctx, w.ops...)
 	}
 	return res, err
 }
 
-func (w write) alone(ctx context.Context) (res []zk.MultiResponse, err error) {
-	err = w.link.do(ctx, func() error { res, err = w.link.conn.Multi(w.ops...); return err })
-	return res, err
-}
-
 // create adds a node for t, and reports whether it is the only one of its name.
-func (c *client) create(ctx context.Context, l *link, t backend.Ticket, e *entry) (_ place, only bool, _ error) {
-	dir, data := c.dir(t.Name), t.Encode()
-	w := write{link: l, dir: dir, bytes: 2*(len(dir)+opBytes) + len(data) + len(c.opts.Username), ops: []any{
+func (c *client) create(ctx context.Context, conn *session.Conn, t backend.Ticket, e *entry) (_ place, only bool, _ error) {
+	dir, data := e.dir, t.Encode()
+	w := write{conn: conn, dir: dir, bytes: 2*(len(dir)+opBytes) + len(data) + len(c.opts.Username), ops: []any{
 		&zk.CreateRequest{Path: dir + "/" + nodeName(t), Data: data, Acl: c.acl, Flags: zk.FlagEphemeralSequential},
 		// This answers with the zxid and the number of children, which saves a listing.
-		&zk.SetDataRequest{Path: dir, Version: anyVersion},
+		&zk.SetDataRequest{Path: dir, Version: session.AnyVersion},
 	}}
-	res, err := w.via(ctx, c.creates)
+	res, err := w.via(ctx, c.creates, conn.Window)
 	for errors.Is(err, zk.ErrNoNode) { // the server reaps empty containers at any time
 		e.madeDir = true
-		if err = c.makeDir(ctx, l, dir); err == nil {
-			res, err = w.alone(ctx)
+		if err = conn.CreateContainer(ctx, dir, c.acl); errors.Is(err, zk.ErrNoNode) {
+			err = c.makeRoot(ctx, conn)
+		}
+		if err == nil {
+			res, err = conn.Multi(ctx, w.ops...)
 		}
 	}
 	if err != nil {
 		return place{}, false, err
 	}
 	stat := res[1].Stat
-	return place{path: res[0].String, token: stat.Mzxid, session: l.session}, stat.NumChildren == 1, nil
+	return place{path: res[0].String, token: stat.Mzxid, session: conn.SessionID}, stat.NumChildren == 1, nil
 }
 
 // release deletes a node that create made.
-func (c *client) release(ctx context.Context, l *link, path string) error {
-	w := write{link: l, bytes: len(path) + opBytes, ops: []any{&zk.DeleteRequest{Path: path, Version: anyVersion}}}
-	_, err := w.via(ctx, c.deletes)
+func (c *client) release(ctx context.Context, conn *session.Conn, path string) error {
+	w := write{conn: conn, bytes: len(path) + opBytes, ops: []any{&zk.DeleteRequest{Path: path, Version: session.AnyVersion}}}
+	_, err := w.via(ctx, c.deletes, conn.Urgent)
 	return err
 }
 
-// makeDir needs a request of its own: in a Multi, zk can only make a node that
-// is never reaped.
-func (c *client) makeDir(ctx context.Context, l *link, dir string) error {
-	err := l.do(ctx, func() error {
-		_, err := l.conn.CreateContainer(dir, nil, zk.FlagContainer, c.acl)
-		return err
-	})
-	if errors.Is(err, zk.ErrNoNode) {
-		return c.makeRoot(ctx, l)
-	}
-	return ignore(err, zk.ErrNodeExists)
-}
-
 // makeRoot makes the nodes of the prefix. They stay, and so does their ACL.
-func (c *client) makeRoot(ctx context.Context, l *link) error {
+func (c *client) makeRoot(ctx context.Context, conn *session.Conn) error {
 	var path string
 	for _, segment := range strings.Split(c.root, "/")[1:] {
 		path += "/" + segment
-		err := l.do(ctx, func() error {
-			// Create would want rights on the parent even if the node is there.
-			found, _, err := l.conn.Exists(path)
-			if found || ignore(err, zk.ErrNoAuth) != nil {
-				return ignore(err, zk.ErrNoAuth)
-			}
-			_, err = l.conn.Create(path, nil, zk.FlagPersistent, c.acl)
-			return ignore(err, zk.ErrNodeExists)
-		})
+		// A create would want rights on the parent even if the node is there.
+		stat, err := conn.Stat(ctx, path)
+		if stat == nil && err == nil {
+			err = session.Ignore(c.createReadable(ctx, conn, path, zk.FlagPersistent), zk.ErrNodeExists)
+		} else {
+			err = session.Ignore(err, zk.ErrNoAuth)
+		}
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// createReadable creates a node only if its ACL lets this client in, and applies
+// any further operations with it. A server that hashes passwords in another way
+// would take the ACL, and leave a node that nobody can use.
+func (c *client) createReadable(ctx context.Context, conn *session.Conn, path string, flags int32, then ...any) error {
+	res, err := conn.Multi(ctx, append([]any{
+		&zk.CreateRequest{Path: path, Acl: c.acl, Flags: flags},
+		&zk.CheckVersionRequest{Path: path, Version: session.AnyVersion},
+	}, then...)...)
+	if errors.Is(err, zk.ErrNoAuth) && session.Refused(res) == 1 {
+		return backend.Permanent(errors.New("the server's digestAlg is not SHA1, the only one that dlock's user name and password work with"))
+	}
+	return err
 }

@@ -9,12 +9,12 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
-	"time"
 
-	"github.com/go-zookeeper/zk"
 	"go.uber.org/goleak"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/zookeeper/internal/session"
+	"github.com/dlock/dlock/internal/outage"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -71,55 +71,19 @@ func TestNewGivesUpOnWhatIsNotZooKeeper(t *testing.T) {
 				}()
 				return client, nil
 			}})
-			if err == nil || backend.IsPermanent(err) || !strings.Contains(err.Error(), want) {
+			if !errors.Is(err, outage.ErrUnavailable) || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v, want an outage that says %q", err, want)
 			}
 		})
 	}
 }
 
-func TestOnlyARefusalLeavesTheLinkAlive(t *testing.T) {
-	for err, alive := range map[error]bool{
-		zk.ErrNoNode: true, zk.ErrNoAuth: true, errors.New("unknown error: -125"): true,
-		zk.ErrSessionExpired: false, zk.ErrSessionMoved: false, zk.ErrConnectionClosed: false, net.ErrClosed: false,
-	} {
-		l := &link{dead: make(chan struct{})}
-		l.close = func() { close(l.dead) }
-		if got := l.send(func() error { return err }); !errors.Is(got, err) || l.alive() != alive {
-			t.Errorf("%v: got %v, and the link is alive: %t", err, got, l.alive())
-		}
-	}
-}
-
-func TestABeatCountsOnceAWriteSentATickLaterSucceeds(t *testing.T) {
-	start := time.Now()
-	at := func(ms int) time.Time { return start.Add(time.Duration(ms) * time.Millisecond) }
-	l := &link{ttl: 30 * time.Second, lag: 2 * time.Second, proven: start}
-	for _, c := range []struct{ sent, answered, proven int }{
-		{100, 600, 0},
-		{2500, 2700, 0}, // a tick after the first was sent, but the follower may have got that late
-		{2600, 9000, 100},
-		{9001, 9002, 2500},
-		{11002, 11003, 9001},
-	} {
-		l.credit(beat{at(c.sent), at(c.answered)})
-		if got := l.until().Sub(at(c.proven)); got != l.ttl {
-			t.Errorf("after %+v the session is proven for %v from then", c, got)
-		}
-	}
-
-	l = &link{ttl: time.Second} // a lone server is its own leader
-	if l.credit(beat{at(5), at(900)}); !l.until().Equal(at(1005)) {
-		t.Errorf("a lone server's beat proves %v", l.until().Sub(start))
-	}
-}
-
 func TestNewsOfAnOldNodeDoesNotGrantANewOne(t *testing.T) {
-	c, l := &client{}, &link{session: 1}
-	old, now := place{"/a/1", 1, l.session}, place{"/a/2", 2, l.session}
+	c, conn := &client{}, &session.Conn{SessionID: 1}
+	old, now := place{"/a/1", 1, conn.SessionID}, place{"/a/2", 2, conn.SessionID}
 	e := &entry{place: now}
-	c.report(l, e, old, true)
-	if state := c.report(l, e, now, false); state.Status != backend.Waiting {
+	c.report(conn, e, old, true)
+	if state := c.report(conn, e, now, false); state.Status != backend.Waiting {
 		t.Errorf("the new node is %+v, want it waiting", state)
 	}
 }
@@ -131,8 +95,8 @@ func TestARenewalSkipsOnlyRemovedTickets(t *testing.T) {
 		batch[i] = renewal{entry: &entry{removed: removed[i]}, state: &states[i]}
 	}
 	want := []renewal{batch[0], batch[2], batch[3]}
-	if left := new(client).skipRemoved(batch); !slices.Equal(batch[len(batch)-left:], want) {
-		t.Errorf("%d are left, at the end of %v; want %v", left, batch, want)
+	if left := new(client).skipRemoved(batch); !slices.Equal(left, want) {
+		t.Errorf("%v are left, want %v", left, want)
 	}
 	for i, state := range states {
 		if (state.Status == backend.Gone) != removed[i] {
@@ -141,17 +105,14 @@ func TestARenewalSkipsOnlyRemovedTickets(t *testing.T) {
 	}
 }
 
-func TestOnlyThreeVotersSurviveNodeLoss(t *testing.T) {
-	const two = "server.1=a:1:2:participant;0.0.0.0:2181\nserver.2=b:1:2:participant\n"
-	for config, want := range map[string]bool{
-		"":                                   false,
-		two + "server.3=c:1:2:observer\n":    false,
-		two + "server.3=c:1:2:participant\n": true,
-		two + "server.3=c:1:2:participant\ngroup.1=1:2:3\nweight.1=5\n": false,
-	} {
-		if got := guaranteesOf(config); got.Has(backend.Consensus) != want {
-			t.Errorf("%q guarantees %v", config, got)
-		}
+func TestChecksAreCutToFitARequest(t *testing.T) {
+	todo := slices.Repeat([]renewal{{place: place{path: strings.Repeat("n", 1000-opBytes)}}}, 7)
+	var sizes []int
+	for _, batch := range cut(todo, 3000) {
+		sizes = append(sizes, len(batch))
+	}
+	if !slices.Equal(sizes, []int{3, 3, 1}) {
+		t.Errorf("seven checks of 1,000 bytes went into requests of 3,000 as %v", sizes)
 	}
 }
 

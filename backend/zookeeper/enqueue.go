@@ -1,0 +1,99 @@
+package zookeeper
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/zookeeper/internal/session"
+)
+
+// Enqueue creates the ticket's node, and sees whether anything ahead blocks it.
+func (c *client) Enqueue(ctx context.Context, t backend.Ticket, try bool) (backend.State, error) {
+	e, err := c.register(ctx, t)
+	if err != nil {
+		return backend.State{}, err
+	}
+	e.busy.Lock()
+	defer e.busy.Unlock()
+	if now, _ := c.lookup(t.ID); now != e {
+		return backend.State{}, errRemoved
+	}
+	conn, err := c.session.Conn(ctx)
+	if err != nil {
+		return backend.State{}, err
+	}
+
+	if e.path == "" && c.unsure(e) {
+		if err := c.adopt(ctx, conn, t.ID, e); err != nil {
+			return backend.State{}, err
+		}
+	}
+	if e.path != "" {
+		state := gone
+		if e.session == conn.SessionID {
+			if err = conn.Barrier(ctx); err == nil { // a follower's own view is not evidence
+				state, err = c.look(ctx, conn, t, e, e.place)
+			}
+		}
+		if err != nil {
+			return backend.State{}, err
+		}
+		if state.Status != backend.Gone || !try { // to a try, Gone would mean busy
+			return state, nil
+		}
+	}
+
+	p, only, err := c.create(ctx, conn, t, e)
+	c.mu.Lock()
+	e.place, e.version, e.held, e.revoked = p, 0, false, false
+	e.unsure = e.unsure || err != nil
+	q := c.queues[e.dir]
+	behindWaiter := q != nil && q.waiters[0].permits == t.Permits
+	c.mu.Unlock()
+	switch {
+	case err != nil:
+		return backend.State{}, err
+	// The reply is enough for a node that is alone, for a writer that is not, and
+	// for any ticket behind one of our own that waits.
+	case only, t.Mode == backend.Write, behindWaiter && !try:
+		return c.report(conn, e, p, only), nil
+	}
+	state, err := c.look(ctx, conn, t, e, p)
+	if err == nil && try && state.Status == backend.Gone {
+		return backend.State{}, errRemoved
+	}
+	return state, err
+}
+
+// adopt gives e the node of a create whose reply was lost, if there is one.
+func (c *client) adopt(ctx context.Context, conn *session.Conn, id string, e *entry) error {
+	paths, err := find(ctx, conn.Window, e.dir, id)
+	for _, path := range paths {
+		_, stat, err := conn.Get(ctx, path)
+		if session.Ignore(err, zk.ErrNoNode) != nil {
+			return err
+		}
+		if err == nil && stat.EphemeralOwner == conn.SessionID {
+			c.mu.Lock()
+			e.place = place{path: path, token: stat.Czxid, session: conn.SessionID}
+			c.mu.Unlock()
+			break
+		}
+	}
+	return err
+}
+
+// find returns the paths of a ticket's nodes.
+func find(ctx context.Context, w session.Window, dir, id string) ([]string, error) {
+	nodes, _, err := w.Children(ctx, dir)
+	prefix := nodePrefix(id)
+	nodes = slices.DeleteFunc(nodes, func(node string) bool { return !strings.HasPrefix(node, prefix) })
+	for i, node := range nodes {
+		nodes[i] = dir + "/" + node
+	}
+	return nodes, err
+}

@@ -1,0 +1,83 @@
+package session
+
+import (
+	"time"
+
+	"github.com/go-zookeeper/zk"
+)
+
+// barrier is a request for a write that changes nothing. It succeeds only under a
+// live session and a leader with a quorum, and later reads on c see all before it.
+// A ping or a read would show neither: a server answers those by itself.
+func (c *Conn) barrier() error {
+	_, err := c.zk.Multi(&zk.CheckVersionRequest{Path: configPath, Version: AnyVersion})
+	return Ignore(err, zk.ErrNoAuth) // the leader checks the session first, and commits refusals too
+}
+
+// A beat is a barrier that succeeded, or on an ensemble two in a row.
+type beat struct{ sent, answered time.Time }
+
+// period is the time between beats.
+func (c *Conn) period() time.Duration { return min(c.TTL/16, 5*time.Second) }
+
+// Beat sends a heartbeat, which is also a [Window.Barrier].
+func (c *Conn) Beat() error {
+	sent := time.Now()
+	err := c.send(c.barrier)
+	if err == nil && !c.wire.standalone {
+		// The follower has now answered the leader's pings. This travels behind those answers.
+		err = c.send(c.barrier)
+	}
+	if err == nil {
+		c.credit(beat{sent, time.Now()})
+	}
+	return err
+}
+
+// credit moves ValidUntil on. Only the leader expires sessions. A follower tells
+// it of a client's activity when it is next pinged, and may be cut off first. So a
+// beat counts once another that was sent a lag after it has succeeded.
+func (c *Conn) credit(latest beat) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.beats = append(c.beats, latest)
+	for len(c.beats) > 0 && (c.lag == 0 || latest.sent.Sub(c.beats[0].answered) >= c.lag) {
+		if c.beats[0].sent.After(c.confirmed) {
+			c.confirmed = c.beats[0].sent
+		}
+		c.beats = c.beats[1:]
+	}
+}
+
+// setTick works out the lag from the ensemble's tickTime, or zero if that is not
+// known yet. News waits up to half a tick at each hop, and the lag allows at least
+// a third more.
+func (c *Conn) setTick(tick time.Duration) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.wire.standalone:
+		c.lag = 0
+	case tick == 0:
+		c.lag = c.TTL
+	case c.onObserver: // it may report to a follower, which reports to the leader
+		c.lag = tick * 4 / 3
+	default:
+		c.lag = max(min(tick, c.TTL/3), tick*2/3)
+	}
+}
+
+// ValidUntil is the time before which the session cannot expire.
+func (c *Conn) ValidUntil() time.Time {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.confirmed.Add(c.TTL)
+}
+
+// Shortfall is how much less than a TTL can be left until ValidUntil, while all
+// goes well.
+func (c *Conn) Shortfall() time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.lag + 2*c.period()
+}

@@ -1,0 +1,195 @@
+// Package session keeps one ZooKeeper session alive across connections and
+// servers, and knows until when the ensemble cannot have expired it.
+//
+// A [Session] has one [Conn] at a time. A Conn never reconnects, so a request
+// runs on the connection and under the session that its caller chose, or fails.
+// When a Conn dies, the Session makes the next one: it resumes the session if
+// the ensemble still has it, and starts another if not. Callers tell the two
+// apart by [Conn.SessionID].
+//
+// The package knows nothing of locks.
+package session
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
+)
+
+// Config describes a session.
+type Config struct {
+	Servers            []string // each as host:port
+	Username, Password string
+	TLS                *tls.Config
+	Dial               backend.DialFunc
+	// TTL is the session timeout to ask for.
+	TTL time.Duration
+
+	// OnConnect is called with each Conn before any caller can get it. If the
+	// session was resumed, owned has the paths of its ephemeral nodes.
+	OnConnect func(c *Conn, owned []string)
+	// OnEvent is called for each watch that fires, before any later reply on that
+	// Conn is delivered. It must not block.
+	OnEvent func(*Conn, zk.Event)
+}
+
+// Session is a client's presence on an ensemble, until Close.
+type Session struct {
+	cfg     Config
+	life    context.Context // ends at Close
+	stop    context.CancelFunc
+	workers sync.WaitGroup
+
+	// Only the goroutine that connects uses these.
+	key        key           // of the session to resume
+	firstTTL   time.Duration // what that session was created with
+	turn       int           // the server to try first
+	cannotList bool          // the servers cannot list a session's nodes
+
+	mu       sync.Mutex    // never held over I/O
+	conn     *Conn         // the latest, dead or alive
+	replaced chan struct{} // closed when conn is replaced
+	failure  error         // why there is no live Conn
+	tick     time.Duration // the ensemble's tickTime; zero until known
+	quorum   quorum
+}
+
+// Open makes one attempt to start a session. The context bounds the call, not
+// the session's life.
+func Open(ctx context.Context, cfg Config) (*Session, error) {
+	s := &Session{cfg: cfg, turn: rand.IntN(len(cfg.Servers)), replaced: make(chan struct{}), quorum: quorumPending}
+	s.life, s.stop = context.WithCancel(context.Background())
+	c, err := s.connect(ctx, newDialer(cfg), maxTimeout, time.Time{})
+	if err == nil {
+		s.cfg.TTL, s.conn = c.TTL, c
+		err = s.survey(ctx, c)
+	}
+	// A standalone server on an ensemble's data does not show in configPath.
+	if err == nil && !c.wire.standalone && s.shown() == quorumNotShown && c.dialer.mode(ctx, c.wire.addr, time.Second) == "standalone" {
+		err = s.refuseStrangers(ctx, c.dialer, c.wire)
+	}
+	if err != nil {
+		s.Close(true)
+		return nil, err
+	}
+	s.publish(c, nil)
+	s.workers.Go(func() { s.keepAlive(c) })
+	return s, nil
+}
+
+// keepAlive sends heartbeats on c, and on each Conn that replaces it, until Close.
+func (s *Session) keepAlive(c *Conn) {
+	for s.life.Err() == nil {
+		select {
+		case <-time.After(c.period()):
+			_ = c.Beat() // a failure shows as a dead Conn, or as a ValidUntil that stands still
+		case <-c.Dead():
+			c = s.reconnect(c)
+		}
+	}
+}
+
+// reconnect returns a Conn to follow old, or old itself after Close.
+func (s *Session) reconnect(old *Conn) *Conn {
+	d, promised := newDialer(s.cfg), old.ValidUntil()
+	for retry := redials(old.TTL); s.life.Err() == nil; outage.Sleep(s.life, retry.NextBackOff()) {
+		// A stuck handshake must not use up the lease. Once that is over, haste
+		// would only keep a slow server busy with handshakes.
+		limit := maxTimeout
+		if time.Now().Before(promised) {
+			limit = min(old.Timeout(), 2*time.Second)
+		}
+		c, err := s.connect(s.life, d, limit, promised)
+		if err == nil {
+			s.publish(c, c.wire.owned)
+			s.workers.Go(func() { s.resurvey(c) })
+			return c
+		}
+		s.mu.Lock()
+		s.failure = err
+		s.mu.Unlock()
+	}
+	return old
+}
+
+// publish makes c the Conn that callers get.
+func (s *Session) publish(c *Conn, owned []string) {
+	s.cfg.OnConnect(c, owned)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.life.Err() != nil {
+		c.Close()
+		return
+	}
+	c.inUse.Store(true)
+	s.conn, s.failure = c, zk.ErrConnectionClosed
+	close(s.replaced)
+	s.replaced = make(chan struct{})
+}
+
+// Last returns the latest Conn, dead or alive.
+func (s *Session) Last() *Conn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.conn
+}
+
+// Conn returns a live connection. It waits only briefly for one, so that the
+// caller learns the cause of an outage. With an error it returns the last one.
+func (s *Session) Conn(ctx context.Context) (*Conn, error) {
+	s.mu.Lock()
+	c, replaced, failure := s.conn, s.replaced, s.failure
+	s.mu.Unlock()
+	if c.Alive() {
+		return c, nil
+	}
+	select {
+	case <-replaced:
+		return s.Conn(ctx)
+	case <-time.After(c.Timeout() / 4):
+		return c, fmt.Errorf("zookeeper: not connected: %v", failure) //nolint:errorlint // not Permanent: a server that worked once may again
+	case <-ctx.Done():
+		return c, ctx.Err()
+	case <-s.life.Done():
+		return c, backend.Permanent(net.ErrClosed)
+	}
+}
+
+// Do runs idempotent work on a live connection. A connection that was cut is
+// often found out only by using it, so if that one dies, the work gets the next.
+func (s *Session) Do(ctx context.Context, work func(*Conn) error) error {
+	for again := true; ; again = false {
+		c, err := s.Conn(ctx)
+		if err != nil {
+			return err
+		}
+		if err = work(c); err == nil || c.Alive() || !again {
+			return err
+		}
+	}
+}
+
+// Close stops all work. With end set it also ends the session, which deletes its
+// nodes. Otherwise they stay until the session expires.
+func (s *Session) Close(end bool) {
+	s.mu.Lock()
+	s.stop()
+	c := s.conn
+	s.mu.Unlock()
+	if c != nil {
+		if end {
+			c.endSession()
+		}
+		c.Close()
+	}
+	s.workers.Wait()
+}
