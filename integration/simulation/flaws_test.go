@@ -71,6 +71,12 @@ func TestChecksSeePlantedFlaws(t *testing.T) {
 			args[2] = ""
 			return ""
 		}), workload.Stalled},
+		"a node that keeps released tickets": {3, func(s *scenario) { s.span = time.Second }, on("DEL", func(n *node, _ []string) string {
+			if n.index == 0 {
+				return integer(1)
+			}
+			return ""
+		}), Residue},
 		"a key that stays": {1, nil, on("DEL", func(n *node, _ []string) string {
 			_ = n.data.Set("left over", "")
 			return ""
