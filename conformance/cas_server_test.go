@@ -150,7 +150,7 @@ func casHarness(t *testing.T, f flaw, setUp casSetUp) Harness {
 
 	put := func(ctx context.Context, key string, value []byte) error {
 		s.do(ctx, casRequest{Op: "put", Key: key, casRecord: casRecord{value, anyVersion, never}})
-		return nil
+		return ctx.Err()
 	}
 	return Harness{
 		URL: "cas://" + strings.Join(addrs, ",") + "?" + params.Encode(),
