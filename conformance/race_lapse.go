@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
 )
 
@@ -79,17 +80,20 @@ func (p *peer) staysGone(t backend.Ticket) {
 func lapseDuring(call single) func(*env) {
 	return func(e *env) {
 		e.needNetwork()
-		judge := e.client()
+		e.client()
+		judge := e.clientWithTTL(max(longTTL, 5*e.ttl())) // a renewal of its own could mend the damage
 		e.atEachRequest(e.ttl()/2, func(p *peer, t backend.Ticket) (func(), func(func())) {
 			p.enqueue(t, backend.Held)
 			return func() { call(e.ctx, p, t) }, func(deliver func()) {
 				// A call may hold a lock on the server, which then keeps the rival out.
-				rival := e.start(e.ctx, judge.Mutex(t.Name))
-				passedOn := e.happens(rival.done, e.lapse())
-				if deliver(); !passedOn {
+				var lease *dlock.Lease
+				for began := time.Now(); lease == nil && time.Since(began) < e.lapse(); {
+					e.sleep(settle)
+					lease, _ = e.try(e.ctx, judge.Mutex(t.Name))
+				}
+				if deliver(); lease == nil {
 					return
 				}
-				lease := rival.granted(prompt)
 				p.staysGone(t)
 				e.busy(judge.Mutex(t.Name))
 				e.unlock(lease)

@@ -53,7 +53,12 @@ func tlsIsUsed(e *env) {
 		}
 		own = &tls.Config{MinVersion: tls.VersionTLS12}
 	}
-	noAuthority, otherName := own.Clone(), own.Clone()
+	// These keep the client's certificate, but no callback that checks the server's.
+	noAuthority := &tls.Config{
+		MinVersion: tls.VersionTLS12, RootCAs: own.RootCAs, ServerName: own.ServerName,
+		Certificates: own.Certificates, GetClientCertificate: own.GetClientCertificate,
+	}
+	otherName := noAuthority.Clone()
 	noAuthority.RootCAs, otherName.ServerName = x509.NewCertPool(), "another.invalid"
 	for param, config := range map[string]*tls.Config{"tls_ca": noAuthority, "tls_server_name": otherName} {
 		if _, ok := e.openWith(func(u *backend.URL) { u.TLS = config }); ok {
