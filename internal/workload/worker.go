@@ -33,16 +33,13 @@ type Worker struct {
 // Work takes turns until stop ends, and finishes the last unless ctx ends too.
 // An error is a [Violation].
 func (w *Worker) Work(ctx, stop context.Context) error {
-	for {
-		t := w.Mix.draw(w.Rand)
-		if !outage.Sleep(stop, t.pause) || stop.Err() != nil {
-			return nil
-		}
+	for t := w.Mix.draw(w.Rand); outage.Sleep(stop, t.pause) && stop.Err() == nil; t = w.Mix.draw(w.Rand) {
 		w.Client.stall()
 		if err := w.act(ctx, t); !w.expected(err) {
 			return &Violation{Misbehaved, t.name, w.History.Now(), fmt.Sprintf("%s's %s: %v", w.Name, t.action, err)}
 		}
 	}
+	return nil
 }
 
 // expected reports whether rivals, faults or the worker's impatience explain err.
