@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/etcd"
 	"github.com/dlock/dlock/integration/testbed"
+	"github.com/dlock/dlock/internal/doctor"
 )
 
 // TestEtcdTwoServers has a second server, first beside the first and then as its proxy.
@@ -28,7 +30,9 @@ func TestEtcdTwoServers(t *testing.T) {
 	raw := etcdRaw(t, s)
 
 	t.Run("SeparateClustersAreRefused", func(t *testing.T) {
-		c, err := dlock.Open(t.Context(), s.URLFor(append(s.Addrs(), front.Addrs()...)))
+		url := s.URLFor(append(s.Addrs(), front.Addrs()...))
+		etcdDoctorFinds(t, url, "etcd-clusters")
+		c, err := dlock.Open(t.Context(), url)
 		if err == nil {
 			_ = c.Close()
 		}
@@ -92,6 +96,15 @@ func TestEtcdTwoServers(t *testing.T) {
 		renewed(t, lease, short+short/3)
 		must(t, errors.Join(lease.Unlock(), <-next))
 	})
+}
+
+func etcdDoctorFinds(t *testing.T, url, id string) {
+	t.Helper()
+	u, err := backend.ParseURL(url)
+	must(t, err)
+	if found := doctor.Examine(t.Context(), u, 0); !slices.ContainsFunc(found, func(f doctor.Finding) bool { return f.ID == id }) {
+		t.Errorf("doctor finds %+v, want %s", found, id)
+	}
 }
 
 // etcdHandsOver has waiter queue for n names that holder has, and get them all. While
@@ -181,6 +194,7 @@ func etcdOutOfSpace(t *testing.T, s *testbed.Setup) {
 	if _, err := c.Mutex("free").TryLock(ctx); !errors.Is(err, dlock.ErrUnavailable) || !strings.Contains(err.Error(), "out of space") {
 		t.Errorf("TryLock = %v, want ErrUnavailable and the cause", err)
 	}
+	etcdDoctorFinds(t, url, "etcd-full")
 	operator := open(t, url)
 	queued(t, operator, "held", 2)
 	must(t, operator.ForceBreak(ctx, "stuck"))

@@ -52,11 +52,12 @@ func (s *store) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.
 		case err == nil || cluster.Refused(err): // reads work, and can show that it is gone
 			k := &check{claim: c, state: &states[i], revoked: revoked[t.ID]}
 			checks = append(checks, k)
-			if err == nil && present[t.ID] && c.lease.ID == lease.ID {
+			switch {
+			case err == nil && present[t.ID] && c.lease.ID == lease.ID:
 				c.lease, k.onLease, k.exact = lease, true, !c.resent
-			} else if c.held {
+			case c.held:
 				holders = append(holders, k)
-			} else {
+			default:
 				waiters = append(waiters, k)
 			}
 		}
