@@ -91,7 +91,7 @@ func (r *run) member(ctx context.Context, index int) *workload.Client {
 			for {
 				select {
 				case r.acts[index] <- struct{}{}:
-					time.Sleep(1) // the fault goes first
+					time.Sleep(time.Nanosecond) // the fault goes first
 				default:
 					return
 				}
