@@ -201,7 +201,7 @@ func (s *Session) refuseStrangers(ctx context.Context, d dialer, own *wire) erro
 	// The question would take a session from its connection, so it is not asked of own's.
 	trial, err := d.open(ctx, own.addr, maxTimeout, key{}, own.ttl)
 	if err != nil {
-		return nil //nolint:nilerr // no evidence either way
+		return nil // no evidence either way
 	}
 	defer trial.discard()
 	limit := headStart/2 + 2*time.Since(trial.sent)

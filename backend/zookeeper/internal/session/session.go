@@ -167,12 +167,19 @@ func (s *Session) Conn(ctx context.Context) (*Conn, error) {
 // Do runs idempotent work on a live connection. A connection that was cut is
 // often found out only by using it, so if that one dies, the work gets the next.
 func (s *Session) Do(ctx context.Context, work func(*Conn) error) error {
-	for again := true; ; again = false {
-		c, err := s.Conn(ctx)
-		if err != nil {
-			return err
+	c, err := s.Conn(ctx)
+	if err != nil {
+		return err
+	}
+	if err = work(c); err == nil || c.Alive() {
+		return err
+	}
+	// The reconnect has only just begun, so it gets as long as a request would.
+	for deadline := time.Now().Add(c.Timeout()); ; {
+		if c, err = s.Conn(ctx); err == nil {
+			return work(c)
 		}
-		if err = work(c); err == nil || c.Alive() || !again {
+		if ctx.Err() != nil || s.life.Err() != nil || time.Now().After(deadline) {
 			return err
 		}
 	}
