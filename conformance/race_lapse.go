@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/dlock/dlock"
@@ -14,10 +15,10 @@ import (
 func lapseRaceCases() []testCase {
 	return slices.Concat(
 		testCase{name: "LapseDuringRenew", run: lapseDuring(renewOnce), lapses: true, slow: true}.only(writer),
-		testCase{name: "LapseDuringRemove", run: lapseDuring(removeOnce), lapses: true, slow: true}.only(writer),
+		testCase{name: "LapseDuringRemove", run: lapseDuring(removeOnce), lapses: true}.only(writer),
 		testCase{name: "LapseBeforeAQuietWaiter", run: lapseBeforeAQuietWaiter, lapses: true}.only(writer),
 		testCase{name: "RenewalMeetsAConflict", run: renewalMeetsAConflict, lapses: true, slow: true}.only(writer),
-		testCase{name: "RenewalsDuringEnqueue", run: renewalsDuringEnqueue, lapses: true, slow: true}.only(writer),
+		testCase{name: "RenewalsDuringEnqueue", run: renewalsDuringEnqueue, lapses: true}.only(writer),
 		testCase{name: "TwoClearTheDead", run: twoClearTheDead, lapses: true, slow: true}.only(writer),
 	)
 }
@@ -40,7 +41,10 @@ type playing func(p *peer, t backend.Ticket) (call func(), meanwhile func(delive
 // a call, which it first counts. The playings overlap, so each has a peer and a
 // name of its own. The call comes a pause after the preparation.
 func (e *env) atEachRequest(pause time.Duration, play playing) {
+	var opening sync.Mutex // clients that all connect at once would starve short leases
 	prepare := func(name string) (p *peer, call func(), meanwhile func(func())) {
+		opening.Lock()
+		defer opening.Unlock()
 		p, first, t := e.bare(), newTicket(backend.Write), newTicket(backend.Write)
 		first.Name, t.Name = "warm-"+name, name
 		p.enqueue(first, backend.Held) // opens the connections
