@@ -26,7 +26,7 @@ type node struct {
 
 	// store.mu guards the rest.
 	facts     *redisnode.Facts // nil until it has been probed; it has no vote before
-	epoch     int              // rises when it comes up; requests of an earlier one are written off
+	epoch     int              // requests of an earlier one are written off
 	awaited   int
 	heard     time.Time // the last answer, or the first request after it
 	roundTrip time.Duration
@@ -66,7 +66,7 @@ func (n *node) sendLocked(op redisnode.Op, first bool, done func(vote.Answer)) {
 			n.retry.Reset()
 		}
 		done(answerOf(reply, err))
-		n.upLocked()
+		n.upLocked(op == redisnode.Ping)
 	})
 }
 
@@ -116,11 +116,19 @@ func (n *node) downLocked(err error) {
 	}
 }
 
-func (n *node) upLocked() {
-	if link := n.linkLocked(); link.Down {
-		*link, n.epoch, n.awaited = vote.Link{}, n.epoch+1, 0
-		n.store.eachLocked(func(c *vote.Claim) { c.Reconnected(n.index) })
+// upLocked notes an answer. If a ping has overtaken the requests that are awaited,
+// they are written off and sent again. A node that was only slow is spared that load.
+func (n *node) upLocked(overtaken bool) {
+	link := n.linkLocked()
+	if !link.Down {
+		return
 	}
+	if *link = (vote.Link{}); !overtaken {
+		n.store.eachLocked(func(*vote.Claim) {})
+		return
+	}
+	n.epoch, n.awaited = n.epoch+1, 0
+	n.store.eachLocked(func(c *vote.Claim) { c.Reconnected(n.index) })
 }
 
 // The node is the listener of its own messages.

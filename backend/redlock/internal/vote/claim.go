@@ -31,6 +31,7 @@ type Claim struct {
 	voting   bool      // a round is open
 	giveBack time.Time // when to give back a minority
 	splits   int       // how often that has not helped
+	withdraw time.Time // when to leave the queues, if it is still cut off
 
 	downgraded bool
 }
@@ -79,6 +80,9 @@ func (c *Claim) Step(now time.Time, requests []Request) (_ []Request, again time
 	}
 	if c.phase == contending && !c.voting {
 		again = earliest(again, c.giveBack)
+	}
+	if c.phase == contending && c.withdraw.After(now) {
+		again = earliest(again, c.withdraw)
 	}
 	cutOff := c.cutOff()
 	for i := range c.nodes {
@@ -170,7 +174,7 @@ func (c *Claim) Answered(now time.Time, r Request, a Answer) {
 		n.status, n.token, n.until = a.Status, a.Token, r.sent.Add(c.group.Validity)
 		if a.holds() {
 			n.status, n.told = backend.Held, false
-			n.stale = n.stale && a.Token != c.token
+			n.stale = n.stale && r.Token != c.token // only a later round needs more
 			c.group.token = max(c.group.token, a.Token)
 		} else if a.Status == backend.Waiting && c.phase == contending {
 			n.recheck = now.Add(a.Recheck)

@@ -12,6 +12,10 @@ import (
 // pause the claim yields, and the series starts again.
 var keepMinority = [...]time.Duration{10 * time.Millisecond, 40 * time.Millisecond, 160 * time.Millisecond, 320 * time.Millisecond}
 
+// keepCutOff is how long a claim stays in the queues once it cannot reach a majority.
+// Nodes that were only slow are back by then, and have cost it no vote.
+const keepCutOff = 200 * time.Millisecond
+
 // Ask puts the question that [Claim.State] answers. With try, the ticket joins no
 // queue. A round that is open goes on, so a caller that gives up and asks again
 // loses nothing.
@@ -78,13 +82,20 @@ func (c *Claim) contend(now time.Time) {
 	}
 
 	quorum, votes, kept := c.group.Quorum(), c.count(hasVoted), c.count(isKept)
+	cutOff := c.cutOff()
+	if !cutOff {
+		c.withdraw = time.Time{}
+	} else if c.withdraw.IsZero() {
+		c.withdraw = now.Add(keepCutOff)
+	}
 	switch {
 	case len(agreed) >= quorum:
 		slices.SortFunc(agreed, time.Time.Compare)
 		c.grant(agreed[len(agreed)-quorum])
-	case c.cutOff():
-		c.voting = true
-		c.giveBackAll(Withdraw)
+	case cutOff:
+		if c.voting = true; !now.Before(c.withdraw) {
+			c.giveBackAll(Withdraw)
+		}
 	case votes >= quorum:
 		c.finalize()
 		c.contend(now) // they may have agreed by chance
@@ -123,11 +134,12 @@ func (c *Claim) finalize() {
 }
 
 // giveBackAll stops counting on the nodes that the claim keeps, before any request
-// can free them.
+// can free them. A withdrawal also leaves those where it waits.
 func (c *Claim) giveBackAll(verb Verb) {
 	c.giveBack = time.Time{}
 	for i := range c.nodes {
-		if n := &c.nodes[i]; isKept(n, !c.group.Links[i].Down, false) {
+		n, up := &c.nodes[i], !c.group.Links[i].Down
+		if isKept(n, up, false) || up && verb == Withdraw && n.status == backend.Waiting {
 			n.giveUp(verb)
 		}
 	}

@@ -37,7 +37,7 @@
 //   - A claim that ends a round with a minority gives it back and keeps its place,
 //     so the oldest collects them all. If that does not help, it lets the next in
 //     line have its nodes, since that one may reach others.
-//   - A claim that cannot reach a majority withdraws from the nodes that it holds.
+//   - A claim that cannot reach a majority withdraws from the nodes that it reaches.
 //   - A release is owed to each node until it is confirmed or the ticket has lapsed.
 //   - Nothing is sent to a node that is down. It is brought up to date when it is back.
 package vote
