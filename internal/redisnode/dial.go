@@ -40,21 +40,27 @@ func Connect(life context.Context, u *backend.URL, addr string, db int, timeout 
 	o := options(timeout)
 	o.Addr, o.DB, o.Dialer = addr, db, dialer(life, u.Dial, u.TLS)
 	o.Username, o.Password, o.AuthEmptyPassword = u.Username, u.Password, u.Username != ""
+	return newClient(life, o)
+}
+
+// newClient returns a client whose dialer ends its connections with life. The client
+// itself is closed a little later, since go-redis logs it if a request is still in flight.
+func newClient(life context.Context, o *redis.Options) *redis.Client {
 	client := redis.NewClient(o)
-	context.AfterFunc(life, func() { _ = client.Close() })
+	context.AfterFunc(life, func() { time.AfterFunc(time.Second, func() { _ = client.Close() }) })
 	return client
 }
 
 // spareFor returns a client that connects and logs in as a lent one does.
-func (n *Node) spareFor(lent *redis.Options) *redis.Client {
+func (n *Node) spareFor(life context.Context, lent *redis.Options) *redis.Client {
 	o := options(n.cfg.timeout())
-	o.Network, o.Addr, o.DB, o.Dialer = lent.Network, lent.Addr, lent.DB, dialer(n.life, lent.Dialer, nil)
+	o.Network, o.Addr, o.DB, o.Dialer = lent.Network, lent.Addr, lent.DB, dialer(life, lent.Dialer, nil)
 	o.Username, o.Password, o.AuthEmptyPassword = lent.Username, lent.Password, lent.AuthEmptyPassword
 	o.CredentialsProvider, o.CredentialsProviderContext = lent.CredentialsProvider, lent.CredentialsProviderContext
 	o.StreamingCredentialsProvider = lent.StreamingCredentialsProvider
 	o.ClientName, o.OnConnect = lent.ClientName, lent.OnConnect
 	o.ConnMaxLifetime = n.cfg.timeout() // only a dial asks the sentinels for the master
-	return redis.NewClient(o)
+	return newClient(life, o)
 }
 
 func options(timeout time.Duration) *redis.Options {
@@ -79,13 +85,15 @@ func options(timeout time.Duration) *redis.Options {
 
 func dialer(life context.Context, dial backend.DialFunc, config *tls.Config) backend.DialFunc {
 	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if life.Err() != nil {
+			return failed(redis.ErrClosed), nil
+		}
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		defer context.AfterFunc(life, cancel)()
 		raw, err := dial(ctx, network, addr)
 		if err != nil {
-			unused, _ := net.Pipe()
-			return failedConn{unused, err}, nil //nolint:nilerr // see failedConn
+			return failed(err), nil
 		}
 		conn := &mortalConn{raw, context.AfterFunc(life, func() { _ = raw.Close() })}
 		if config == nil {
@@ -104,6 +112,11 @@ func dialer(life context.Context, dial backend.DialFunc, config *tls.Config) bac
 type failedConn struct {
 	net.Conn
 	err error
+}
+
+func failed(err error) net.Conn {
+	unused, _ := net.Pipe()
+	return failedConn{unused, err}
 }
 
 func (c failedConn) Read([]byte) (int, error)  { return 0, c.err }

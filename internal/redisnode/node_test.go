@@ -1,0 +1,126 @@
+package redisnode
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/dlock/dlock/backend"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestEveryReplyIsAnOutageOrANamedCause(t *testing.T) {
+	const outage = ""
+	met := map[string]bool{}
+	for reply, advice := range map[string]string{
+		"NOPERM this user has no permissions to access the 'OOM' key":                   "lacks a right",
+		"ERR ACL failure in script: User u has no permissions to run the 'del' command": "lacks a right",
+		"ERR The user executing the script can't run this command or subcommand":        "lacks a right",
+		"NOAUTH Authentication required.":                                               "password",
+		"WRONGPASS invalid username-password pair or user is disabled.":                 "password",
+		"ERR invalid password": "password",
+		"ERR AUTH <password> called without any password configured for the default user.": "has no password",
+		"ERR Client sent AUTH, but no password is set":                                     "has no password",
+		"ERR wrong number of arguments for 'auth' command":                                 "6.0",
+		"ERR syntax error":                                                                    "6.0",
+		"DENIED Redis is running in protected mode":                                           "protected mode",
+		"ERR DB index is out of range":                                                        "database number",
+		"ERR SELECT is not allowed in cluster mode":                                           "database 0",
+		"ERR This instance has cluster support disabled":                                      "redis://",
+		"CROSSSLOT Keys in request don't hash to the same slot":                               "prefix={dlock}:",
+		"ERR Unknown Redis command called from script":                                        "lacks a command",
+		"@user_script: 1: Unknown Redis command called from Lua script":                       "lacks a command",
+		"ERR This Redis command is not allowed from script":                                   "lacks a command",
+		"ERR unknown command 'auth', with args beginning with: 'hunter2'":                     "'auth'",
+		"WRONGTYPE Operation against a key holding the wrong kind of value":                   "another prefix",
+		"ERR Protocol error: invalid multibulk length":                                        "proxy",
+		"the semaphore is in use with 2 permits, not 3":                                       "2 permits",
+		"OOM command not allowed when used memory > 'maxmemory'.":                             outage,
+		"READONLY You can't write against a read only replica.":                               outage,
+		"MISCONF Errors writing to the AOF file: No space left on device":                     outage,
+		"NOREPLICAS Not enough good replicas to write.":                                       outage,
+		"ERR max number of clients reached":                                                   outage,
+		"LOADING Redis is loading the dataset in memory":                                      outage,
+		"BUSY Redis is busy running a script.":                                                outage,
+		"MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'.":    outage,
+		"UNBLOCKED force unblock from blocking operation, instance state changed":             outage,
+		"REDIRECT 127.0.0.1:6380":                                                             outage,
+		"NOSCRIPT No matching script. Please use EVAL.":                                       outage,
+		"CLUSTERDOWN The cluster is down":                                                     outage,
+		"TRYAGAIN Multiple keys request during rehashing of slot":                             outage,
+		"MOVED 3999 127.0.0.1:6381":                                                           outage,
+		"ASK 3999 127.0.0.1:6381":                                                             outage,
+		"restart_guard: this server may have lost its locks, and grants none for 900 ms more": outage,
+		"ERR something new":                                                                   outage,
+	} {
+		c, _ := causeOf(scriptError(reply))
+		met[c.sign] = true
+		err := classify(scriptError(reply))
+		if backend.IsPermanent(err) == (advice == outage) || !strings.Contains(err.Error(), advice) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%q gives %q, permanent: %v; want the advice %q", reply, err, backend.IsPermanent(err), advice)
+		}
+	}
+	for _, c := range causes {
+		if !met[c.sign] {
+			t.Errorf("no reply reaches the row %q", c.sign)
+		}
+	}
+	if backend.IsPermanent(classify(io.EOF)) || !backend.IsPermanent(classify(&tls.CertificateVerificationError{Err: io.EOF})) {
+		t.Error("want a broken connection to be an outage, and a bad certificate not")
+	}
+}
+
+func TestRacePassesOverSilentServers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ask := func(ctx context.Context, server string) (string, error) {
+			switch server {
+			case "silent":
+				<-ctx.Done()
+				return "", ctx.Err()
+			case "dead":
+				return "", io.EOF
+			case "wrong":
+				return "", backend.Permanent(errors.New("wrong"))
+			}
+			return server, nil
+		}
+		start := time.Now()
+		if got, err := race(t.Context(), []string{"silent", "dead", "good", "late"}, ask); got != "good" || time.Since(start) != headStart {
+			t.Errorf("got %q, %v after %v", got, err, time.Since(start))
+		}
+		if _, err := race(t.Context(), []string{"wrong", "dead"}, ask); err == nil || backend.IsPermanent(err) {
+			t.Errorf("with a server that may come back, got %v", err)
+		}
+		if _, err := race(t.Context(), []string{"wrong", "wrong"}, ask); !backend.IsPermanent(err) {
+			t.Errorf("with every server wrong, got %v", err)
+		}
+	})
+}
+
+func TestAnnouncedAddressesAreCompleted(t *testing.T) {
+	for announced, want := range map[string]string{":7001": "db:7001", "127.0.0.1:7001": "db:7001", "other:0": "other:7000", "other:7001": "other:7001"} {
+		if got := reachable(announced, "db:7000"); got != want {
+			t.Errorf("%q gives %q, want %q", announced, got, want)
+		}
+	}
+}
+
+func TestTheKeysOfANameShareASlot(t *testing.T) {
+	keys := keyspace{prefix: "dlock:", cluster: true}
+	for _, name := range []string{"a", "~a", "{b}", "}{", "{}", "é"} {
+		if back, ok := keys.name(keys.plain(name)); !ok || back != name || slot(keys.side(name)+"leases:"+name) != slot(keys.plain(name)) {
+			t.Errorf("%q has the keys %q and %q", name, keys.plain(name), keys.side(name))
+		}
+	}
+	if got := slot("123456789"); got != 0x31C3 { // the check value of CRC-16/XMODEM
+		t.Errorf("the slot is %#x", got)
+	}
+}
