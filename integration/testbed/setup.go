@@ -102,17 +102,20 @@ func (s *Setup) claimedLeader(ctx context.Context) (*Node, error) {
 // clients reach everyone. Without containers on a network of their own, the
 // error wraps [errors.ErrUnsupported].
 func (s *Setup) Partition(ctx context.Context, nodes ...*Node) error {
+	return s.Sever(ctx, nodes, slices.DeleteFunc(s.all(), func(n *Node) bool { return slices.Contains(nodes, n) }))
+}
+
+// Sever is [Setup.Partition] between two groups, which both still reach the rest.
+func (s *Setup) Sever(ctx context.Context, nodes, from []*Node) error {
 	if s.Local || s.Spec.HostNetwork {
 		return fmt.Errorf("a partition needs containers with addresses of their own: %w", errors.ErrUnsupported)
 	}
-	var others []string
-	for _, n := range s.all() {
-		if !slices.Contains(nodes, n) {
-			others = append(others, n.host.ip())
-		}
-	}
-	if len(nodes) == 0 || len(others) == 0 {
+	if len(nodes) == 0 || len(from) == 0 {
 		return errors.New("a partition needs nodes on both sides")
+	}
+	var others []string
+	for _, n := range from {
+		others = append(others, n.host.ip())
 	}
 	rules := fmt.Sprintf(`table ip partition {
 		chain in { type filter hook input priority 0; ip saddr { %[1]s } drop; }
@@ -125,15 +128,16 @@ func (s *Setup) Partition(ctx context.Context, nodes ...*Node) error {
 }
 
 // Heal ends all partitions.
-func (s *Setup) Heal(ctx context.Context) error {
-	return each(ctx, s.all(), func(n *Node, ctx context.Context) error {
-		if !n.cut.Load() {
-			return nil
-		}
-		err := n.sh(ctx, `nft add table ip partition && nft delete table ip partition`)
-		n.cut.Store(err != nil)
-		return err
-	})
+func (s *Setup) Heal(ctx context.Context) error { return each(ctx, s.all(), (*Node).Heal) }
+
+// Heal ends the partitions that were made around this node.
+func (n *Node) Heal(ctx context.Context) error {
+	if !n.cut.Load() {
+		return nil
+	}
+	err := n.sh(ctx, `nft add table ip partition && nft delete table ip partition`)
+	n.cut.Store(err != nil)
+	return err
 }
 
 // Wipe ends all faults, and starts every server afresh with no data, at the

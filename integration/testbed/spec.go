@@ -52,8 +52,8 @@ type Spec struct {
 	// RedLock. The other kinds have a fixed size.
 	Nodes int
 
-	// Version is 7.0, 8.0 or valkey-8.1 for the Redis kinds; current, 3.4 or 3.5
-	// for Etcd; 3.8 or 3.9 for ZooKeeper. The default is DLOCK_TESTBED_REDIS,
+	// Version is 7.0, 7.0-32bit, 8.0 or valkey-8.1 for the Redis kinds; current,
+	// 3.4 or 3.5 for Etcd; 3.8 or 3.9 for ZooKeeper. The default is DLOCK_TESTBED_REDIS,
 	// DLOCK_TESTBED_ETCD or DLOCK_TESTBED_ZOOKEEPER, and then the first named.
 	Version string
 
@@ -83,7 +83,7 @@ type Spec struct {
 
 	// Config adds lines to redis.conf or zoo.cfg, and SentinelConfig to
 	// sentinel.conf. Args adds flags to redis-server, etcd or ZooKeeper's JVM.
-	// All come last, so they override the testbed's own.
+	// All come last, so they override the testbed's own. Args also takes [EtcdOneThread].
 	Config, SentinelConfig, Args []string
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -96,6 +97,9 @@ func (s *Setup) openSite(ctx context.Context) error {
 	docker, err := connect(ctx)
 	if err != nil {
 		return err
+	}
+	if s.release.program == redis32 && (docker == nil || runtime.GOARCH != "amd64") {
+		return fmt.Errorf("only the amd64 image has a 32-bit Redis: %w", errors.ErrUnsupported)
 	}
 	if s.Local = docker == nil; s.Local {
 		s.site = localSite{}

@@ -16,12 +16,16 @@ type release struct {
 	reports string // how the version that the server reports must begin
 }
 
-const currentEtcd = "etcd-current"
+const (
+	currentEtcd = "etcd-current"
+	redis32     = "redis-server-32bit"
+)
 
 // The first of each is the default.
 var releases = map[Kind][]release{
 	Redis: {
 		{"7.0", "bookworm", "redis-server", "7.0."},
+		{"7.0-32bit", "bookworm", redis32, "7.0."},
 		{"8.0", "trixie", "redis-server", "8.0."},
 		{"valkey-8.1", "trixie", "valkey-server", "valkey-8.1."},
 	},

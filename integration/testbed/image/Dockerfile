@@ -13,6 +13,17 @@ RUN mkdir -p /usr/share/man/man1 /data \
       nftables libfaketime ${EXTRA} \
  && apt-get clean && rm -rf /var/lib/apt/lists/*
 
+# A 32-bit Redis, whose Lua has narrower integers. Its package cannot be installed beside the other.
+RUN if [ "$(dpkg --print-architecture)" = amd64 ] && grep -q bookworm /etc/os-release; then \
+      dpkg --add-architecture i386 && apt-get update && cd /tmp \
+      && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+           -o Dpkg::Options::=--force-unsafe-io -o Dpkg::Use-Pty=0 \
+           libatomic1:i386 libjemalloc2:i386 liblzf1:i386 libssl3:i386 libsystemd0:i386 \
+      && apt-get download redis-tools:i386 && dpkg-deb -x redis-tools_*.deb redis \
+      && mv redis/usr/bin/redis-check-rdb /usr/local/bin/redis-server-32bit \
+      && apt-get clean && rm -rf /var/lib/apt/lists/* /tmp/redis*; \
+    fi
+
 # The testbed compiles ./etcd on the host, while the stage above is built.
 FROM debian AS testbed
 COPY etcd-current /usr/local/bin/
