@@ -167,25 +167,26 @@ func loseServer(t *trial) {
 	t.kill(t.target)
 }
 
-// failOverBehind leaves as many replicas behind as the set-up can grant a lock
-// without. The dead leader stays cut off, or its kernel would deliver the rest.
+// failOverBehind leaves one replica behind, and has Sentinel prefer that one. The
+// dead leader stays cut off, or its kernel would deliver the rest.
 func failOverBehind(t *trial) {
 	behind := without(t.bed.Nodes, t.target)[0]
-	waitsForOne := t.setup.consensus() || t.setup.param == minReplicas
-	if waitsForOne {
+	if t.setup.consensus() {
 		t.must(t.bed.Partition(t.ctx, behind))
-		t.hold("the leader dies with one replica behind")
-		t.must(t.bed.Partition(t.ctx, t.target))
 	} else {
-		t.must(t.bed.Partition(t.ctx, t.target))
-		t.grant() // the sentinels are counting, so there is no time to await a renewal
-		t.record("", injected, "the master dies with both replicas behind")
+		for _, n := range t.bed.Nodes {
+			_, err := n.CLI(t.ctx, "config", "set", "replica-priority", map[bool]string{true: "1", false: "100"}[n == behind])
+			t.must(err)
+		}
+		t.must(t.bed.Sever(t.ctx, []*testbed.Node{behind}, []*testbed.Node{t.target}))
 	}
+	t.hold("the leader dies with one replica behind")
+	if !t.setup.consensus() { // or A's retries, which a longer lease would not have begun, tell it at once
+		t.a.affect((*faultnet.Proxy).Refuse, t.bed.Nodes)
+	}
+	t.must(t.bed.Partition(t.ctx, t.target))
 	t.kill(t.target)
-	if waitsForOne {
-		_, err := behind.Exec(t.ctx, "nft", "delete", "table", "ip", "partition") // Heal would reach the leader too
-		t.must(err)
-	}
+	t.must(behind.Heal(t.ctx))
 }
 
 // isolateLeader leaves A with the largest minority, and B with the rest.

@@ -78,7 +78,7 @@ func (r *Results) Save(path string) error {
 
 // controls are cells that are known to be unsafe. A lab that sees one holder
 // there is blind, and its other verdicts are worth nothing.
-var controls = []string{"redis/restart", "redis/clock", "sentinel/isolated", "redlock/restart", "redlock/clock", "etcd/frozen"}
+var controls = []string{"redis/restart", "redis/clock", "sentinel/isolated", "sentinel-ack/lag", "redlock/restart", "redlock/clock", "etcd/frozen"}
 
 // Check returns an error for each broken guarantee, and each sign that the lab
 // itself has failed.
