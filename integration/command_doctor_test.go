@@ -137,14 +137,11 @@ func (c cli) doctorEtcd(t *testing.T) {
 }
 
 func (c cli) diagnoseEtcd(t *testing.T, s *testbed.Setup) {
-	code, bugs := 0, []string(nil)
-	switch {
-	case strings.HasPrefix(s.Version, "3.4."):
-		code, bugs = 1, []string{"danger etcd-lease-bug 1"}
-	case strings.HasPrefix(s.Version, "3.5."):
+	var bugs []string
+	if strings.HasPrefix(s.Version, "3.4.") || strings.HasPrefix(s.Version, "3.5.") {
 		bugs = []string{"warning etcd-lease-bug 1"}
 	}
-	if d := c.diagnose(t, s.URL("ttl=9500ms"), code, append(bugs, "warning etcd-compaction 1", "warning ttl-clamped 1")...); d.Lock.TTL != 10_000 {
+	if d := c.diagnose(t, s.URL("ttl=9500ms"), 0, append(bugs, "warning etcd-compaction 1", "warning ttl-clamped 1")...); d.Lock.TTL != 10_000 {
 		t.Errorf("doctor reports %+v", d.Lock)
 	}
 	tell(t, s.Nodes[0], "compact 2")

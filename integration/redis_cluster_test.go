@@ -26,6 +26,9 @@ func TestRedisSentinel(t *testing.T) {
 		t.Cleanup(func() { _ = raw.Close() })
 		handsOver(t, connect(t), redisOver(t, raw))
 	})
+	t.Run("CallersClientOfClusterType", func(t *testing.T) { redisSentinelAsCluster(t, s) })
+	t.Run("SilentSentinel", func(t *testing.T) { redisSilentSentinel(t, s) })
+	t.Run("EveryReplicaAcknowledges", func(t *testing.T) { redisEveryReplicaAcknowledges(t, s) })
 	t.Run("WrongKindOfServer", func(t *testing.T) {
 		for url, want := range map[string]string{
 			"redis://" + s.Sentinels[0].Addr:                    "redis+sentinel://",
@@ -126,6 +129,8 @@ func TestRedisCluster(t *testing.T) {
 		mustBeBusy(t, c.Mutex("b"))
 		must(t, errors.Join(silent.Thaw(t.Context()), s.Ready(t.Context())))
 	})
+	t.Run("SilentShardDelaysNoOtherHandOver", func(t *testing.T) { redisSilentOtherShard(t, s) })
+	t.Run("HiddenCluster", func(t *testing.T) { redisHiddenCluster(t, s) })
 	t.Run("SlotMove", func(t *testing.T) {
 		a, b := connect(t, "ttl="+ttl.String()), connect(t, "ttl="+ttl.String())
 		reader := hold(t, a.RWMutex("moved").RLocker())

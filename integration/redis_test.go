@@ -49,6 +49,12 @@ func TestRedis(t *testing.T) {
 		{"Guarantees", redisGuarantees},
 		{"MinReplicasFailsClosed", redisNoReplicas},
 		{"GuardAfterFlush", redisGuardAfterFlush},
+		{"TooOld", redisTooOld},
+		{"DocumentedRights", redisDocumentedRights},
+		{"FullMemory", redisFullMemory},
+		{"ExhaustedPool", redisExhaustedPool},
+		{"BoundedRuns", redisBoundedRuns},
+		{"NamesAfterIdleCut", redisNamesAfterIdleCut},
 		{"NamesAmongAMillionKeys", redisMillionKeys},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -89,12 +95,16 @@ func redisBadInput(t *testing.T, s *testbed.Setup, _ *goredis.Client) {
 	dead := faultnet.New(s.Dial)
 	defer dead.Close()
 	dead.Refuse()
+	var opens sync.WaitGroup
 	for _, url := range []string{"redis://%s", "redis+sentinel://%s/main", "redis+cluster://%s"} {
-		_, err := dlock.Open(t.Context(), fmt.Sprintf(url, addr), dlock.WithDialer(dead.Dial))
-		if !errors.Is(err, dlock.ErrUnavailable) || !strings.Contains(err.Error(), "refused") {
-			t.Errorf("Open(%s) with no server returned %v, want ErrUnavailable and the cause", url, err)
-		}
+		opens.Go(func() {
+			_, err := dlock.Open(t.Context(), fmt.Sprintf(url, addr), dlock.WithDialer(dead.Dial))
+			if !errors.Is(err, dlock.ErrUnavailable) || !strings.Contains(err.Error(), "refused") {
+				t.Errorf("Open(%s) with no server returned %v, want ErrUnavailable and the cause", url, err)
+			}
+		})
 	}
+	opens.Wait()
 }
 
 func redisOver(t *testing.T, raw goredis.UniversalClient) *dlock.Client {
