@@ -2,18 +2,15 @@ package backend
 
 import (
 	"bytes"
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 )
 
@@ -38,6 +35,7 @@ func (u *URL) parseTLS() error {
 	}
 
 	u.TLS = &tls.Config{MinVersion: tls.VersionTLS12, ServerName: param("tls_server_name")}
+	u.parsedTLS = u.TLS
 	if given("tls_ca") {
 		if err := u.trust(param("tls_ca")); err != nil {
 			return fmt.Errorf("tls_ca: %w", withoutPath(err))
@@ -78,11 +76,9 @@ func (u *URL) present(certFile, keyFile string) error {
 	return nil
 }
 
-// trust makes each handshake check the server against the authorities that are
-// in the file then. crypto/tls has no hook for RootCAs, so its own check is
-// turned off, and VerifyConnection makes it instead.
-func (u *URL) trust(caFile string) error {
-	current, err := reloading(func(read readFile) (*x509.CertPool, error) {
+// trust sets the authorities that servers are checked against.
+func (u *URL) trust(caFile string) (err error) {
+	u.roots, err = reloading(func(read readFile) (*x509.CertPool, error) {
 		pem, err := read(caFile)
 		roots := x509.NewCertPool()
 		if err == nil && !roots.AppendCertsFromPEM(pem) {
@@ -90,69 +86,25 @@ func (u *URL) trust(caFile string) error {
 		}
 		return roots, err
 	})
-	if err != nil {
-		return err
-	}
-	ips := new(serverIPs)
-	if u.TLS.ServerName != "" {
-		ips.add(u.TLS.ServerName)
-	} else {
-		for _, addr := range u.Hosts {
-			ips.addHostOf(addr)
-		}
-		u.ips, u.Dial = ips, ips.recording(u.Dial)
-	}
-	u.TLS.RootCAs, u.TLS.InsecureSkipVerify = current(), true
-	u.TLS.VerifyConnection = func(state tls.ConnectionState) error {
-		chain := state.PeerCertificates // never empty on a client
-		opts := x509.VerifyOptions{DNSName: state.ServerName, Roots: current(), Intermediates: x509.NewCertPool()}
-		for _, cert := range chain[1:] {
-			opts.Intermediates.AddCert(cert)
-		}
-		_, err := chain[0].Verify(opts)
-		if err == nil && state.ServerName == "" {
-			err = ips.verify(chain[0])
-		}
-		if err != nil {
-			return &tls.CertificateVerificationError{UnverifiedCertificates: chain, Err: err}
-		}
+	u.TLS.RootCAs = u.roots()
+	return err
+}
+
+// ClientTLS returns the configuration for one new connection to addr, or nil if
+// TLS is off. It is a copy of TLS that names the server, and has the authorities
+// that are in the tls_ca file now.
+func (u *URL) ClientTLS(addr string) *tls.Config {
+	config := u.TLS.Clone()
+	if config == nil {
 		return nil
 	}
-	return nil
-}
-
-// serverIPs are the IP addresses of a URL's servers: those that it lists, and
-// those that Sentinel or Cluster have sent the client to. crypto/tls tells
-// VerifyConnection a server's name, but not its address, so a server that is
-// reached by address must have a certificate for one of these.
-type serverIPs struct{ set sync.Map }
-
-func (s *serverIPs) add(host string) {
-	if ip, err := netip.ParseAddr(strings.Trim(host, "[]")); err == nil {
-		s.set.Store(ip.WithZone("").String(), nil)
+	if config.ServerName == "" {
+		config.ServerName, _, _ = net.SplitHostPort(addr) // with no name, the handshake fails
 	}
-}
-
-func (s *serverIPs) addHostOf(addr string) {
-	host, _, _ := net.SplitHostPort(addr)
-	s.add(host)
-}
-
-func (s *serverIPs) recording(dial DialFunc) DialFunc {
-	return func(ctx context.Context, network, addr string) (net.Conn, error) {
-		s.addHostOf(addr)
-		return dial(ctx, network, addr)
+	if u.roots != nil && u.TLS == u.parsedTLS { // a caller may have put in a configuration of its own
+		config.RootCAs = u.roots()
 	}
-}
-
-func (s *serverIPs) verify(cert *x509.Certificate) error {
-	err := errors.New("no server name is known to check the certificate against")
-	for ip := range s.set.Range {
-		if err = cert.VerifyHostname(ip.(string)); err == nil {
-			break
-		}
-	}
-	return err
+	return config
 }
 
 type readFile = func(name string) ([]byte, error)

@@ -1,7 +1,6 @@
 package backend_test
 
 import (
-	"context"
 	"crypto/ed25519"
 	"crypto/rand"
 	"crypto/tls"
@@ -42,8 +41,8 @@ func newIdentity(name string) identity {
 	}
 }
 
-// handshake uses config as a driver does, and returns the name of the client that the server saw.
-func handshake(config *tls.Config, host string, server identity) (client string, err error) {
+// handshake uses u as a driver does, and returns the name of the client that the server saw.
+func handshake(u *backend.URL, host string, server identity) (client string, err error) {
 	near, far := net.Pipe()
 	seen := make(chan string)
 	go func() {
@@ -54,10 +53,7 @@ func handshake(config *tls.Config, host string, server identity) (client string,
 			seen <- conn.ConnectionState().PeerCertificates[0].Subject.CommonName
 		}
 	}()
-	if config = config.Clone(); config.ServerName == "" {
-		config.ServerName = host
-	}
-	err = tls.Client(near, config).Handshake()
+	err = tls.Client(near, u.ClientTLS(net.JoinHostPort(host, "1"))).Handshake()
 	_ = near.Close()
 	return <-seen, err
 }
@@ -101,7 +97,7 @@ func TestTLSFilesAreReadAtEachHandshake(t *testing.T) {
 		{"an authority that was withdrawn", "tls_ca", newServer.cert, oldServer, ""},
 	} {
 		f.write(step.file, step.data)
-		if got, err := handshake(u.TLS, "h", step.server); got != step.want || (err == nil) != (step.want != "") {
+		if got, err := handshake(u, "h", step.server); got != step.want || (err == nil) != (step.want != "") {
 			t.Errorf("with %s the server saw %q and the client %v, want %q", step.what, got, err, step.want)
 		}
 	}
@@ -115,7 +111,7 @@ func TestTLSChecksTheServersName(t *testing.T) {
 	}{
 		{"net://a,b?", "a", "a", true},
 		{"net://a,b?", "a", "b", false},
-		{"net://a?", "", "a", false},
+		{"net://127.0.0.1,127.0.0.2?", "127.0.0.1", "127.0.0.2", false},
 		{"net://127.0.0.1?", "127.0.0.1", "127.0.0.1", true},
 		{"net://127.0.0.1?", "127.0.0.1", "127.0.0.2", false},
 		{"net://127.0.0.1?", "127.0.0.1", "a", false},
@@ -126,28 +122,9 @@ func TestTLSChecksTheServersName(t *testing.T) {
 		{"net://127.0.0.1?tls_server_name=127.0.0.2", "127.0.0.1", "127.0.0.1", false},
 	} {
 		server := newIdentity(c.certified)
-		_, err := handshake(must(backend.ParseURL(c.url+f.write("tls_ca", server.cert))).TLS, c.dialled, server)
+		_, err := handshake(must(backend.ParseURL(c.url+f.write("tls_ca", server.cert))), c.dialled, server)
 		if _, refused := errors.AsType[*tls.CertificateVerificationError](err); refused == c.ok || c.ok && err != nil {
 			t.Errorf("%+v: got %v", c, err)
 		}
-	}
-}
-
-// The driver of sent:// goes on to an address that is not in its URL, as
-// Sentinel's does.
-func init() {
-	backend.Register("sent", backend.Driver{Port: "1", Open: func(ctx context.Context, u *backend.URL) (backend.Backend, error) {
-		_, err := u.Dial(ctx, "tcp", "127.0.0.2:1")
-		return nil, err
-	}})
-}
-
-func TestTLSAcceptsAnAnnouncedAddress(t *testing.T) {
-	server := newIdentity("127.0.0.2")
-	u := must(backend.ParseURL("sent://sentinel?" + files{t, t.TempDir()}.write("tls_ca", server.cert)))
-	u.Dial = func(context.Context, string, string) (net.Conn, error) { return nil, nil }
-	must(u.Open(t.Context()))
-	if _, err := handshake(u.TLS, "127.0.0.2", server); err != nil {
-		t.Error(err)
 	}
 }

@@ -3,6 +3,7 @@ package backend
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -30,17 +31,16 @@ type URL struct {
 	Settings Settings
 	// TLS is nil unless a tls parameter asks for it. Without tls_server_name,
 	// its ServerName is empty: use the host that is dialled.
-	//
-	// Its callbacks read the certificate files again at each handshake, so use it
-	// whole, or a Clone. With tls_ca, VerifyConnection is what checks the server.
+	// [URL.ClientTLS] does that, and also follows a renewal of the tls_ca file.
 	TLS *tls.Config
 	// Params holds the driver's own parameters.
 	Params map[string]string
 	// Dial is never nil. A driver makes all its connections with it.
 	Dial DialFunc
 
-	driver Driver
-	ips    *serverIPs // nil unless TLS needs to know what is dialled
+	driver    Driver
+	parsedTLS *tls.Config
+	roots     func() *x509.CertPool // reads tls_ca; nil without it
 }
 
 var (
@@ -82,13 +82,7 @@ func ParseURL(raw string) (*URL, error) {
 }
 
 // Open opens the backend with the driver of the URL's scheme.
-func (u *URL) Open(ctx context.Context) (Backend, error) {
-	opened := *u
-	if u.ips != nil {
-		opened.Dial = u.ips.recording(u.Dial) // the caller may have replaced Dial
-	}
-	return u.driver.Open(ctx, &opened)
-}
+func (u *URL) Open(ctx context.Context) (Backend, error) { return u.driver.Open(ctx, u) }
 
 // String returns the scheme and the hosts, which are safe to log.
 func (u *URL) String() string { return u.Scheme + "://" + strings.Join(u.Hosts, ",") }

@@ -30,11 +30,11 @@ func openURL(ctx context.Context, u *backend.URL) (backend.Backend, error) {
 	if (u.Username == "") != (u.Password == "") {
 		return nil, backend.Permanent(errors.New("etcd:// needs both a user and a password, as in etcd://user:password@host"))
 	}
-	transport := insecure.NewCredentials()
-	if u.TLS != nil {
-		transport = credentials.NewTLS(u.TLS)
-	}
 	dial := func(host string) (*grpc.ClientConn, error) {
+		transport := insecure.NewCredentials()
+		if u.TLS != nil {
+			transport = freshTLS{credentials.NewTLS(u.TLS), u, host}
+		}
 		return grpc.NewClient("passthrough:///"+url.PathEscape(host),
 			grpc.WithTransportCredentials(transport),
 			grpc.WithStaticStreamWindowSize(window),
@@ -46,3 +46,17 @@ func openURL(ctx context.Context, u *backend.URL) (backend.Backend, error) {
 	endpoints := func() []string { return u.Hosts }
 	return open(ctx, cluster.Config{Endpoints: endpoints, Dial: dial, User: u.Username, Password: u.Password}, u.Settings)
 }
+
+// freshTLS makes each handshake with the files as they are then. gRPC reconnects by
+// itself, with the credentials that it was first given.
+type freshTLS struct {
+	credentials.TransportCredentials
+	url  *backend.URL
+	host string
+}
+
+func (f freshTLS) ClientHandshake(ctx context.Context, authority string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	return credentials.NewTLS(f.url.ClientTLS(f.host)).ClientHandshake(ctx, authority, conn)
+}
+
+func (f freshTLS) Clone() credentials.TransportCredentials { return f }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
 	"strconv"
 	"time"
@@ -38,7 +39,8 @@ func Database(path string) (int, error) {
 // of life closes it, and cuts short whatever it is waiting for. It does no I/O.
 func Connect(life context.Context, u *backend.URL, addr string, db int, timeout time.Duration) *redis.Client {
 	o := options(timeout)
-	o.Addr, o.DB, o.Dialer = addr, db, dialer(life, u.Dial, u.TLS)
+	o.Addr, o.DB, o.Dialer = addr, db, dialer(life, u.Dial, u.ClientTLS)
+	o.TLSConfig = u.TLS // the dialer does the TLS, but this picks Cluster's ports
 	o.Username, o.Password, o.AuthEmptyPassword = u.Username, u.Password, u.Username != ""
 	return newClient(life, o)
 }
@@ -54,7 +56,7 @@ func newClient(life context.Context, o *redis.Options) *redis.Client {
 // spareFor returns a client that connects and logs in as a lent one does.
 func (n *Node) spareFor(life context.Context, lent *redis.Options) *redis.Client {
 	o := options(n.cfg.timeout())
-	o.Network, o.Addr, o.DB, o.Dialer = lent.Network, lent.Addr, lent.DB, dialer(life, lent.Dialer, nil)
+	o.Network, o.Addr, o.DB, o.Dialer = lent.Network, lent.Addr, lent.DB, dialer(life, lent.Dialer, func(string) *tls.Config { return nil }) // that dialer does its own TLS
 	o.Username, o.Password, o.AuthEmptyPassword = lent.Username, lent.Password, lent.AuthEmptyPassword
 	o.CredentialsProvider, o.CredentialsProviderContext = lent.CredentialsProvider, lent.CredentialsProviderContext
 	o.StreamingCredentialsProvider = lent.StreamingCredentialsProvider
@@ -83,7 +85,7 @@ func options(timeout time.Duration) *redis.Options {
 	}
 }
 
-func dialer(life context.Context, dial backend.DialFunc, config *tls.Config) backend.DialFunc {
+func dialer(life context.Context, dial backend.DialFunc, clientTLS func(addr string) *tls.Config) backend.DialFunc {
 	return func(ctx context.Context, network, addr string) (net.Conn, error) {
 		if life.Err() != nil {
 			return failed(redis.ErrClosed), nil
@@ -96,14 +98,10 @@ func dialer(life context.Context, dial backend.DialFunc, config *tls.Config) bac
 			return failed(err), nil
 		}
 		conn := &mortalConn{raw, context.AfterFunc(life, func() { _ = raw.Close() })}
-		if config == nil {
-			return conn, nil
+		if config := clientTLS(addr); config != nil {
+			return tls.Client(conn, config), nil
 		}
-		config := config.Clone()
-		if config.ServerName == "" {
-			config.ServerName, _, _ = net.SplitHostPort(addr) // the dial has shown that it splits
-		}
-		return tls.Client(conn, config), nil
+		return conn, nil
 	}
 }
 
@@ -116,7 +114,7 @@ type failedConn struct {
 
 func failed(err error) net.Conn {
 	unused, _ := net.Pipe()
-	return failedConn{unused, err}
+	return failedConn{unused, fmt.Errorf("%w", err)} // go-redis takes one layer off
 }
 
 func (c failedConn) Read([]byte) (int, error)  { return 0, c.err }

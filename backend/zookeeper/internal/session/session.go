@@ -29,7 +29,7 @@ import (
 type Config struct {
 	Servers            []string // each as host:port
 	Username, Password string
-	TLS                *tls.Config
+	TLS                func(addr string) *tls.Config // a copy for each connection, or nil without TLS
 	Dial               backend.DialFunc
 	// TTL is the session timeout to ask for.
 	TTL time.Duration

@@ -117,19 +117,16 @@ func (w *wire) exchange(ctx context.Context, limit time.Duration, talk func() er
 }
 
 type dialer struct {
-	dial backend.DialFunc
-	tls  *tls.Config
+	dial     backend.DialFunc
+	tls      func(addr string) *tls.Config
+	sessions tls.ClientSessionCache
 }
 
 // newDialer returns a dialer for one Conn and the attempts that lead to it. A
 // resumed TLS session shows the certificate that it began with, so a cache that
 // lived longer would keep a renewed certificate from being shown.
 func newDialer(cfg Config) dialer {
-	d := dialer{dial: cfg.Dial, tls: cfg.TLS.Clone()}
-	if d.tls != nil && d.tls.ClientSessionCache == nil {
-		d.tls.ClientSessionCache = tls.NewLRUClientSessionCache(len(cfg.Servers))
-	}
-	return d
+	return dialer{cfg.Dial, cfg.TLS, tls.NewLRUClientSessionCache(len(cfg.Servers))}
 }
 
 // connect dials addr and runs talk on the new wire, all within limit.
@@ -144,10 +141,8 @@ func (d dialer) connect(ctx context.Context, addr string, limit time.Duration, t
 		return nil, err
 	}
 	w := &wire{Conn: raw, raw: raw, addr: addr}
-	if d.tls != nil {
-		config := d.tls.Clone()
-		host, _, _ := net.SplitHostPort(addr)
-		config.ServerName = cmp.Or(config.ServerName, host)
+	if config := d.tls(addr); config != nil {
+		config.ClientSessionCache = cmp.Or(config.ClientSessionCache, d.sessions)
 		w.Conn = tls.Client(raw, config)
 	}
 	w.in = bufio.NewReader(w.Conn)
