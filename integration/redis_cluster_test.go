@@ -130,6 +130,8 @@ func TestRedisCluster(t *testing.T) {
 		must(t, errors.Join(silent.Thaw(t.Context()), s.Ready(t.Context())))
 	})
 	t.Run("SilentShardDelaysNoOtherHandOver", func(t *testing.T) { redisSilentOtherShard(t, s) })
+	t.Run("SlowShardBesideADeadOne", func(t *testing.T) { redisSlowShardBesideADeadOne(t, s) })
+	t.Run("OnlyClusterShards", func(t *testing.T) { redisOnlyClusterShards(t, s) })
 	t.Run("HiddenCluster", func(t *testing.T) { redisHiddenCluster(t, s) })
 	t.Run("SlotMove", func(t *testing.T) {
 		a, b := connect(t, "ttl="+ttl.String()), connect(t, "ttl="+ttl.String())

@@ -56,6 +56,7 @@ func TestRedisOddServers(t *testing.T) {
 		s := testbed.Run(t, testbed.Spec{Kind: testbed.Redis, TLS: true, Config: []string{`rename-command TIME ""`}})
 		mustRefuse(t, s.URL(), s.Dial, "TIME")
 		mustRefuse(t, "rediss://"+s.Nodes[0].Addr, s.Dial, "certificate", "tls_ca")
+		mustRefuse(t, s.URL("tls_server_name=other"), s.Dial, "certificate", "tls_server_name")
 	})
 }
 
@@ -235,8 +236,8 @@ func redisNamesAfterIdleCut(t *testing.T, s *testbed.Setup, _ *goredis.Client) {
 	}
 }
 
-// silencing returns a dialer on which one node can be made silent.
-func silencing(t *testing.T, s *testbed.Setup, node *testbed.Node) (*faultnet.Proxy, dlock.Option) {
+// behindProxy returns a dialer that reaches one node through a proxy.
+func behindProxy(t *testing.T, s *testbed.Setup, node *testbed.Node) (*faultnet.Proxy, dlock.Option) {
 	proxy := faultnet.New(s.Dial)
 	t.Cleanup(proxy.Close)
 	return proxy, dlock.WithDialer(func(ctx context.Context, network, addr string) (net.Conn, error) {
@@ -249,7 +250,7 @@ func silencing(t *testing.T, s *testbed.Setup, node *testbed.Node) (*faultnet.Pr
 
 func redisSilentSentinel(t *testing.T, s *testbed.Setup) {
 	const ttl = 3 * time.Second
-	proxy, dial := silencing(t, s, s.Sentinels[0])
+	proxy, dial := behindProxy(t, s, s.Sentinels[0])
 	running := open(t, s.URLFor(s.Addrs()[:1], "ttl="+ttl.String()), dial)
 	lease := hold(t, running.Mutex("quiet"))
 	proxy.Silence()
@@ -275,7 +276,7 @@ func redisSilentOtherShard(t *testing.T, s *testbed.Setup) {
 	for i := range 6 {
 		if node := s.Nodes[i%3]; node != owner {
 			t.Run(strconv.Itoa(i), func(t *testing.T) {
-				proxy, dial := silencing(t, s, node)
+				proxy, dial := behindProxy(t, s, node)
 				waiter := open(t, s.URL(slowBeat), dial)
 				handsOver(t, holder, waiter)
 				proxy.Silence()
@@ -283,6 +284,44 @@ func redisSilentOtherShard(t *testing.T, s *testbed.Setup) {
 				handsOver(t, holder, open(t, s.URL(slowBeat), dial))
 			})
 		}
+	}
+}
+
+func redisSlowShardBesideADeadOne(t *testing.T, s *testbed.Setup) {
+	const ttl = 3 * time.Second
+	dead, err := s.Owner(t.Context(), "dlock:a")
+	must(t, err)
+	toDead, toRest := faultnet.New(s.Dial), faultnet.New(s.Dial)
+	t.Cleanup(toDead.Close)
+	t.Cleanup(toRest.Close)
+	c := open(t, s.URL("ttl="+ttl.String(), "grace=100ms"), dlock.WithDialer(func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if addr == dead.Announced {
+			return toDead.Dial(ctx, network, addr)
+		}
+		return toRest.Dial(ctx, network, addr)
+	}))
+	spared := hold(t, c.Mutex("b"))
+	doomed := hold(t, c.Mutex("a"))
+	toDead.Refuse()
+	toRest.Delay(0, ttl/10)
+	if renewed(t, spared, ttl); doomed.Err() != nil {
+		t.Error("the renewal counted only once the dead shard's ticket had gone")
+	}
+	toDead.Heal()
+}
+
+func redisOnlyClusterShards(t *testing.T, s *testbed.Setup) {
+	for _, node := range s.Nodes {
+		must(t, redisRaw(t, s, node).ACLSetUser(t.Context(), "shards", "on", ">word", "~*", "&*", "+@all", "-cluster", "+cluster|shards").Err())
+	}
+	handsOver(t, open(t, s.URL(), dlock.WithDialer(s.Dial)), open(t, "redis+cluster://shards:word@"+s.Nodes[0].Addr, dlock.WithDialer(s.Dial)))
+}
+
+func redisOpenTouchesNoName(t *testing.T, s *testbed.Setup, _ *goredis.Client) {
+	c := open(t, s.URL())
+	for _, name := range []string{"~probe", "probe"} {
+		hold(t, c.Mutex(name))
+		mustBeBusy(t, open(t, s.URL()).Mutex(name))
 	}
 }
 

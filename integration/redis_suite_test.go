@@ -25,7 +25,9 @@ func TestRedisConformanceFsyncPasswordTLS(t *testing.T) {
 
 func TestRedisConformanceSentinel(t *testing.T) {
 	s := testbed.Run(t, testbed.Spec{Kind: testbed.Sentinel, Password: true, TLS: true})
-	conformance.Run(t, redisHarness(t, s, "min_replicas=1"))
+	h := redisHarness(t, s, "min_replicas=1")
+	h.Parallel = 16 // each client opens with five TLS handshakes; more at once saturate two cores
+	conformance.Run(t, h)
 }
 
 func TestRedisConformanceCluster(t *testing.T) {

@@ -49,6 +49,7 @@ func TestRedis(t *testing.T) {
 		{"Guarantees", redisGuarantees},
 		{"MinReplicasFailsClosed", redisNoReplicas},
 		{"GuardAfterFlush", redisGuardAfterFlush},
+		{"OpenTouchesNoName", redisOpenTouchesNoName},
 		{"TooOld", redisTooOld},
 		{"DocumentedRights", redisDocumentedRights},
 		{"FullMemory", redisFullMemory},

@@ -83,13 +83,14 @@ func TestRedLockOnBadNetworks(t *testing.T) {
 	for name, test := range map[string]func(*redLockNet){
 		"SlowNodes": (*redLockNet).slowNodes, "ReleaseIsOwedToEveryNode": (*redLockNet).owedRelease,
 		"GrantsResumeAfterSilence": (*redLockNet).silence, "CutOffWaiterKeepsNoMinority": (*redLockNet).cutOffWaiter,
-		"CloseDeliversReleases": (*redLockNet).closeDelivers, "ReplicasAreNoGuarantee": (*redLockNet).replicas,
+		"CloseDeliversReleases": (*redLockNet).closeDelivers,
 	} {
 		cases.Go(func() error { run(name, 5, test); return nil })
 	}
 	run("UnusedGrantLeavesNoOldToken", 3, (*redLockNet).unusedGrant)
 	must(t, cases.Wait())
 	run("ManyFreeNamesFarAway", 3, (*redLockNet).manyNames)
+	run("ReplicasAreNoGuarantee", 3, (*redLockNet).replicas) // last, as it changes a node
 }
 
 func (n *redLockNet) manyNames() {
@@ -217,7 +218,22 @@ func (n *redLockNet) replicas() {
 	host, port, _ := strings.Cut(n.setup.Nodes[0].Announced, ":")
 	must(n.T, redisRaw(n.T, n.setup, n.setup.Nodes[5]).Do(n.Context(), "replicaof", host, port).Err())
 	await(n.T, "the replica connects", func() bool { return n.raws[0].InfoMap(n.Context()).Item("Replication", "connected_slaves") == "1" })
-	if c, _ := n.client(); c.Guarantees() != 0 {
+	addrs := n.setup.Addrs()[:3]
+	open := func(down *testbed.Node) (*dlock.Client, *faultnet.Proxy) {
+		proxy, dial := behindProxy(n.T, n.setup, down)
+		proxy.Refuse()
+		return open(n.T, n.setup.URLFor(addrs, "prefix="+n.Name()), dial), proxy
+	}
+	if c, _ := open(n.setup.Nodes[1]); c.Guarantees() != 0 {
 		n.Errorf("with a node that can fail over, it claims %v", c.Guarantees())
+	}
+
+	// If that node answers after the claim was made, it must not count.
+	c, late := open(n.setup.Nodes[0])
+	late.Heal()
+	await(n.T, "it has been probed twice", func() bool { return late.Traffic().Replies > 8 })
+	hold(n.T, c.Mutex("a"))
+	if n.awaitCopies("a", 2); c.Guarantees() != dlock.SurvivesNodeLoss || n.raws[0].Exists(n.Context(), n.Name()+"a").Val() != 0 {
+		n.Errorf("the late node has a vote, and the client claims %v", c.Guarantees())
 	}
 }

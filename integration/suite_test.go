@@ -17,7 +17,9 @@ import (
 // second would starve the renewals of its 2 s leases.
 func suiteHarness(s *testbed.Setup, params ...string) conformance.Harness {
 	h := conformance.Harness{URL: s.URL(params...), Dial: s.Dial, Plant: plant(s)}
-	h.Parallel = 40 // most cases wait, and these servers are not short of connections
+	if !s.Spec.TLS { // most cases wait, and without handshakes a client is cheap to open
+		h.Parallel = 40
+	}
 	if s.Spec.Kind != testbed.Sentinel { // there a restart is a failover, which has a test of its own
 		h.Wipe = s.Wipe
 		h.Restart = func(ctx context.Context) error {

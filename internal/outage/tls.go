@@ -2,6 +2,7 @@ package outage
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -28,7 +29,9 @@ var refusals = []tls.AlertError{
 // TLS returns a permanent error that names the setting to check, if err is a TLS
 // failure that waiting will not cure. Otherwise it returns nil.
 func TLS(err error) error {
-	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+	// go-redis takes off the error that crypto/tls puts around these.
+	if errors.As(err, new(*tls.CertificateVerificationError)) || errors.As(err, new(x509.UnknownAuthorityError)) ||
+		errors.As(err, new(x509.HostnameError)) || errors.As(err, new(x509.CertificateInvalidError)) {
 		return backend.Permanent(fmt.Errorf("the server's certificate is not accepted; check tls_ca and tls_server_name: %w", err))
 	}
 	if _, ok := errors.AsType[tls.RecordHeaderError](err); ok {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -22,9 +23,10 @@ func (n *Node) Bulk(ctx context.Context, ops []Op, done func(i int, r Reply, err
 			routes[to] = append(routes[to], i)
 		}
 	}
-	finished := make(chan struct{}, len(routes))
+	finished := make(chan bool, len(routes)) // whether the master answered
 	for to, indexes := range routes {
 		go func() {
+			var answered atomic.Bool
 			var batches errgroup.Group
 			batches.SetLimit(bulkLanes)
 			for batch := range slices.Chunk(indexes, batchLimit) {
@@ -37,20 +39,24 @@ func (n *Node) Bulk(ctx context.Context, ops []Op, done func(i int, r Reply, err
 						to.send(calls)
 					}
 					for k, i := range batch {
-						done(i, calls[k].Res, calls[k].Err)
+						if done(i, calls[k].Res, calls[k].Err); calls[k].Err == nil {
+							answered.Store(true)
+						}
 					}
 					return nil
 				})
 			}
 			_ = batches.Wait() // errors went to done
-			finished <- struct{}{}
+			finished <- answered.Load()
 		}()
 	}
 	var enough <-chan time.Time
 	for range routes {
 		select {
-		case <-finished:
-			enough = time.After(n.cfg.TTL / 12)
+		case answered := <-finished:
+			if answered { // one that fails at once must not cut the others short, round after round
+				enough = time.After(n.cfg.TTL / 12)
+			}
 		case <-enough:
 			return
 		case <-ctx.Done():

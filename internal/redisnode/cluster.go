@@ -1,11 +1,13 @@
 package redisnode
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
 	"net"
 	"slices"
+	"strconv"
 
 	"github.com/redis/go-redis/v9"
 
@@ -35,6 +37,9 @@ func DialCluster(ctx context.Context, u *backend.URL, cfg Config, l Listener) (*
 
 func askCluster(ctx context.Context, node *redis.Client) (v view, err error) {
 	ranges, err := node.ClusterSlots(ctx).Result() //nolint:staticcheck // Redis 6 has no CLUSTER SHARDS
+	if redis.IsPermissionError(err) {
+		ranges, err = askShards(ctx, node)
+	}
 	for _, r := range ranges {
 		for i, member := range r.Nodes {
 			addr := reachable(member.Addr, node.Options().Addr)
@@ -53,6 +58,26 @@ func askCluster(ctx context.Context, node *redis.Client) (v view, err error) {
 	v.peers = slices.Compact(slices.Sorted(slices.Values(v.peers)))
 	rand.Shuffle(len(v.peers), func(i, j int) { v.peers[i], v.peers[j] = v.peers[j], v.peers[i] })
 	return v, err
+}
+
+// askShards is for a user who has the right to CLUSTER SHARDS alone.
+func askShards(ctx context.Context, node *redis.Client) (ranges []redis.ClusterSlot, err error) {
+	shards, err := node.ClusterShards(ctx).Result()
+	for _, s := range shards {
+		i := slices.IndexFunc(s.Nodes, func(n redis.Node) bool { return n.Role == "master" && n.Health == "online" })
+		if i < 0 {
+			continue
+		}
+		port := cmp.Or(s.Nodes[i].Port, s.Nodes[i].TLSPort)
+		if node.Options().TLSConfig != nil {
+			port = cmp.Or(s.Nodes[i].TLSPort, port)
+		}
+		master := []redis.ClusterNode{{Addr: net.JoinHostPort(s.Nodes[i].Endpoint, strconv.FormatInt(port, 10))}}
+		for _, r := range s.Slots {
+			ranges = append(ranges, redis.ClusterSlot{Start: int(r.Start), End: int(r.End), Nodes: master})
+		}
+	}
+	return ranges, err
 }
 
 // reachable completes an address that a node has announced. One that does not know

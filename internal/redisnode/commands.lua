@@ -1,5 +1,5 @@
--- A script of its own. It tries each command that the main script runs, in a
--- form that changes nothing, and answers with each name that failed and its error.
+-- A script of its own. It tries each command that the main script runs, on a key
+-- that never exists, and answers with each name that failed and its error.
 
 local key = KEYS[1]
 local commands = {

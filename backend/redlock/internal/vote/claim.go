@@ -67,7 +67,7 @@ func (c *Claim) Step(now time.Time, requests []Request) (_ []Request, again time
 		c.lapse()
 	}
 	for i := range c.nodes {
-		if n := &c.nodes[i]; !n.recheck.IsZero() && !now.Before(n.recheck) {
+		if n := &c.nodes[i]; c.rechecks() && !n.recheck.IsZero() && !now.Before(n.recheck) {
 			n.stale, n.recheck = true, time.Time{}
 		}
 	}
@@ -90,10 +90,16 @@ func (c *Claim) Step(now time.Time, requests []Request) (_ []Request, again time
 		if verb := c.due(n, cutOff, now); verb != "" && !n.busy && !c.group.Links[i].Down {
 			requests = append(requests, c.send(i, verb, now))
 		}
-		again = earliest(again, n.recheck)
+		if c.rechecks() {
+			again = earliest(again, n.recheck)
+		}
 	}
 	return requests, again
 }
+
+// rechecks wait for the end of a round. On nodes that must be polled, they would
+// keep a majority from ever having answered at the same time.
+func (c *Claim) rechecks() bool { return c.phase != contending || !c.voting }
 
 func earliest(a, b time.Time) time.Time {
 	if a.IsZero() || !b.IsZero() && b.Before(a) {

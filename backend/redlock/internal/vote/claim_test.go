@@ -65,6 +65,30 @@ func TestAskingAgainDoesNotRestartASlowRound(t *testing.T) {
 	expect(t, c, backend.Held)
 }
 
+func TestPollingDoesNotKeepARoundOpen(t *testing.T) {
+	w := newWorld(5)
+	c := w.join().ask()
+	for _, r := range c.sent[:3] {
+		w.tick(50 * time.Millisecond)
+		c.step()
+		c.Answered(w.now, r, Answer{Status: backend.Waiting, Recheck: 10 * time.Millisecond})
+		c.step()
+	}
+	expect(t, c, backend.Waiting)
+}
+
+func TestASecondReleaseDoesNotWaitForTheFirst(t *testing.T) {
+	w := newWorld(3)
+	c := w.join().ask()
+	w.flush()
+	c.release()
+	w.messages = nil
+	c.release()
+	if w.flush(); w.copies(c) != 0 {
+		t.Fatalf("%d copies are left", w.copies(c))
+	}
+}
+
 func TestTheOldestWinsASplit(t *testing.T) {
 	w := newWorld(3)
 	for i := range 3 {

@@ -39,10 +39,11 @@ func (c *Claim) Release(now time.Time) {
 	for i := range c.nodes {
 		n := &c.nodes[i]
 		if first {
-			n.busy, n.refusal, n.recheck, n.giveWith = false, nil, time.Time{}, ""
+			n.refusal, n.recheck, n.giveWith = nil, time.Time{}, ""
 		}
-		if !n.busy && (first || !n.free()) {
-			n.stale = !n.free()
+		// A caller that asks again has waited in vain, perhaps on a dead connection.
+		if first || !n.free() {
+			n.busy, n.stale = false, !n.free()
 		}
 	}
 }
@@ -68,13 +69,14 @@ func (n *node) removed(now time.Time, a Answer) {
 func (c *Claim) Released() (done, wasGone bool) {
 	free := c.count(func(n *node, _, _ bool) bool { return n.free() })
 	gone := c.count(func(n *node, _, _ bool) bool { return n.stores == 0 || n.wasGone })
+	awaited := c.count(func(n *node, _, pending bool) bool { return pending && !n.free() })
 	wasGone = gone >= c.group.Quorum()
-	return free >= c.group.Quorum() && (wasGone || c.group.blocking(free-gone) || c.Delivered()), wasGone
+	return free >= c.group.Quorum() && (wasGone || c.group.blocking(free-gone) || awaited == 0), wasGone
 }
 
-// Delivered reports whether no node that is up has yet to answer a removal.
+// Delivered reports whether every node is free of the ticket.
 func (c *Claim) Delivered() bool {
-	return c.count(func(n *node, _, pending bool) bool { return pending && !n.free() }) == 0
+	return c.count(func(n *node, _, _ bool) bool { return !n.free() }) == 0
 }
 
 // Ending reports whether the claim has been released.
