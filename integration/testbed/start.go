@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -98,8 +97,8 @@ func (s *Setup) openSite(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if s.release.program == redis32 && (docker == nil || runtime.GOARCH != "amd64") {
-		return fmt.Errorf("only the amd64 image has a 32-bit Redis: %w", errors.ErrUnsupported)
+	if s.release.program == redis32 && docker == nil {
+		return fmt.Errorf("only the image has a 32-bit Redis: %w", errors.ErrUnsupported)
 	}
 	if s.Local = docker == nil; s.Local {
 		s.site = localSite{}

@@ -13,15 +13,19 @@ RUN mkdir -p /usr/share/man/man1 /data \
       nftables libfaketime ${EXTRA} \
  && apt-get clean && rm -rf /var/lib/apt/lists/*
 
-# A 32-bit Redis, whose Lua has narrower integers. Its package cannot be installed beside the other.
-RUN if [ "$(dpkg --print-architecture)" = amd64 ] && grep -q bookworm /etc/os-release; then \
-      dpkg --add-architecture i386 && apt-get update && cd /tmp \
+# A 32-bit Redis, whose Lua has narrower integers. Its package cannot be installed
+# beside the other, and it is emulated because not every kernel runs 32-bit programs.
+RUN if grep -q bookworm /etc/os-release; then \
+      dpkg --add-architecture i386 && apt-get update && mkdir /tmp/32 && cd /tmp/32 \
       && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
            -o Dpkg::Options::=--force-unsafe-io -o Dpkg::Use-Pty=0 \
            libatomic1:i386 libjemalloc2:i386 liblzf1:i386 libssl3:i386 libsystemd0:i386 \
-      && apt-get download redis-tools:i386 && dpkg-deb -x redis-tools_*.deb redis \
-      && mv redis/usr/bin/redis-check-rdb /usr/local/bin/redis-server-32bit \
-      && apt-get clean && rm -rf /var/lib/apt/lists/* /tmp/redis*; \
+           libcapstone4 libglib2.0-0 libnuma1 liburing2 \
+      && apt-get download redis-tools:i386 qemu-user && dpkg-deb -x redis-tools_*.deb . && dpkg-deb -x qemu-user_*.deb . \
+      && mv usr/bin/redis-check-rdb /usr/local/lib/redis-server && mv usr/bin/qemu-i386 /usr/local/bin \
+      && printf '#!/bin/sh\nexec qemu-i386 /usr/local/lib/redis-server "$@"\n' >/usr/local/bin/redis-server-32bit \
+      && chmod +x /usr/local/bin/redis-server-32bit && redis-server-32bit --version \
+      && apt-get clean && rm -rf /var/lib/apt/lists/* /tmp/32; \
     fi
 
 # The testbed compiles ./etcd on the host, while the stage above is built.
