@@ -7,42 +7,69 @@ MODULES := $(patsubst %/go.mod,%,$(wildcard ./go.mod integration/go.mod bench/go
 APT     := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qy
 LINT    := $(CURDIR)/bin/golangci-lint
 
-.PHONY: test lint prepare postgres test-versions soak lab bench portable
+BACKEND ?= Redis
+FOR     ?= 10m
 
-test: prepare postgres
+.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-versions simulate model stress soak lab bench portable
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+test: prepare postgres ## Run every test, on real servers
 	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) ./...); done
 
+test-unit: ## Run the tests that need no server
+	go test -race ./...
+
+test-backend: prepare ## Run one backend's tests: BACKEND=Redis, RedLock, Etcd or ZooKeeper
+	@echo '$(BACKEND)' | grep -qixE 'redis|redlock|etcd|zookeeper' || { echo 'BACKEND is Redis, RedLock, Etcd or ZooKeeper' >&2; exit 2; }
+	cd integration && $(GO_TEST) -run '(?i)^Test$(BACKEND)' .
+
 # With -race, the linters and the tests share what has been compiled.
-lint: $(LINT)
+lint: $(LINT) ## Run go vet and golangci-lint on every module
 	set -e; export GOFLAGS="$$(go env GOFLAGS) -race"; for module in $(MODULES); do (cd $$module && go vet ./... && $(LINT) run ./...); done
 	cd integration/testbed/image/etcd && export CGO_ENABLED=0 && go vet . && $(LINT) run .
 
 $(LINT):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 
-prepare:
+check-api: ## Check that the public API is compatible with the last release
+	scripts/check-api.sh
+
+prepare: ## Build the servers' image, or install them
 	$(PREPARE)
 
 # The example backend is tested on a real PostgreSQL.
 postgres:
 	ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || { $(APT) update && $(APT) install --no-install-recommends postgresql; }
 
-test-versions: prepare
+spin:
+	command -v spin >/dev/null || { $(APT) update && $(APT) install --no-install-recommends spin; }
+
+test-versions: prepare ## Run the tests on the other supported server versions
 	cd integration && $(GO_TEST) .
 	export DLOCK_TESTBED_REDIS=8.0 DLOCK_TESTBED_ETCD=3.5 DLOCK_TESTBED_ZOOKEEPER=3.9; $(PREPARE) && cd integration && $(GO_TEST) .
 	export DLOCK_TESTBED_REDIS=valkey-8.1 DLOCK_TESTBED_ETCD=3.4; $(PREPARE) && cd integration && $(GO_TEST) . -skip ZooKeeper
 
-soak: prepare
+simulate: ## Simulate fresh seeds, for 10 minutes or FOR=2h
+	cd integration && DLOCK_SIM_FOR=$(FOR) go test -v -count=1 -timeout 0 -run '^TestSimulation$$' ./simulation
+
+model: spin ## Check the Spin models, with and without each rule
+	scripts/check-models.sh
+
+stress: prepare ## Run the fault cases 20 times, with every core kept busy
+	scripts/stress.sh
+
+soak: prepare ## Run random work under random faults for 10 minutes
 	cd integration && DLOCK_SOAK=10m $(GO_TEST) -v -run '^TestSoak$$' .
 
-lab: prepare
+lab: prepare ## Run the fault lab, and rewrite its pages
 	go -C integration run ./cmd/dlock-lab
 
-bench: prepare
+bench: prepare ## Run the benchmarks, and rewrite their page
 	cd bench && go run . -json results.json -docs ../docs/performance.md
 
-# The library and the command build for other systems, and install from outside the checkout.
 # The foreign builds are never run, so they skip the optimizer.
-portable:
+portable: ## Build for macOS and Windows, and install from outside the checkout
 	for os in darwin windows; do GOOS=$$os go build -gcflags='all=-N -l -dwarf=false' . ./backend/... ./conformance ./dlockotel ./cmd/dlock || exit; done
 	scripts/check-install.sh

@@ -5,7 +5,7 @@
 #
 #   DLOCK_SIM_SEEDS=1-10000 scripts/simulate-release.sh -run TestSimulation
 set -eu
-release=1b4d087
+release=1b4d087 # the one with the faults, whatever has been released since
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
