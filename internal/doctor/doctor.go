@@ -1,5 +1,8 @@
 // Package doctor reads the settings of the servers behind a URL, and says which
 // of them endanger a lock. It changes nothing.
+//
+// It knows no backend. Each registers its own checks, from its doctor.go. They go
+// by the URL and not by an open backend, since they may show why Open failed.
 package doctor
 
 import (
@@ -36,32 +39,39 @@ type Finding struct {
 	Fix      string   `json:"fix"`
 }
 
-type exam struct {
-	url      *backend.URL
+// A Check examines the servers behind one kind of URL.
+type Check func(context.Context, *Exam)
+
+// checks is by scheme. Only init functions write it.
+var checks = map[string]Check{}
+
+// Register sets the check for a URL scheme. Call it from an init function.
+func Register(scheme string, check Check) { checks[scheme] = check }
+
+// An Exam collects the findings about one URL. It is not safe for concurrent use.
+type Exam struct {
+	URL *backend.URL
+	// TTL is the one that the URL asks for, or the default.
+	TTL time.Duration
+
+	granted  time.Duration
 	findings []Finding
 }
 
 // Examine returns the findings, dangers first. Granted is the TTL in force, or
-// zero if the backend could not be opened.
+// zero if the backend could not be opened. A scheme without a check has none.
 func Examine(ctx context.Context, u *backend.URL, granted time.Duration) []Finding {
-	e := &exam{url: u, findings: []Finding{}}
 	asked, _ := u.Settings.Resolve("") // ParseURL has checked them
-	switch u.Scheme {
-	case "mem":
-		e.add(Danger, "local", "The lock lives in one process, and excludes no other.", "Use the URL of a server.", u.String())
-	case "etcd":
-		e.etcd(ctx)
-		e.clamped(asked.TTL, granted, "Ask for whole seconds, and for at least 1.5 times etcd's --election-timeout.")
-	case "zookeeper", "zk":
-		e.clamped(asked.TTL, granted, "Ask for a ttl from minSessionTimeout to maxSessionTimeout (2 to 20 ticks by default), or change those in zoo.cfg.")
-	case "redis", "rediss", "redis+sentinel", "redis+cluster", "redlock":
-		e.redis(ctx, asked.TTL)
+	e := &Exam{URL: u, TTL: asked.TTL, granted: granted, findings: []Finding{}}
+	if check := checks[u.Scheme]; check != nil {
+		check(ctx, e)
 	}
 	slices.SortStableFunc(e.findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 	return e.findings
 }
 
-func (e *exam) add(severity Severity, id, problem, fix string, servers ...string) {
+// Add records a problem of these servers, in one finding with any others that have it.
+func (e *Exam) Add(severity Severity, id, problem, fix string, servers ...string) {
 	i := slices.IndexFunc(e.findings, func(f Finding) bool { return f.ID == id && f.Problem == problem })
 	if i < 0 {
 		i, e.findings = len(e.findings), append(e.findings, Finding{ID: id, Severity: severity, Problem: problem, Fix: fix})
@@ -69,13 +79,15 @@ func (e *exam) add(severity Severity, id, problem, fix string, servers ...string
 	e.findings[i].Servers = append(e.findings[i].Servers, servers...)
 }
 
-// unchecked keeps a check that could not be made from passing for one that did.
-func (e *exam) unchecked(what string, err error, servers ...string) {
-	e.add(Warning, "unchecked", fmt.Sprintf("Could not read %s: %s.", what, strings.TrimRight(err.Error(), ". ")),
+// Unchecked keeps a check that could not be made from passing for one that did.
+func (e *Exam) Unchecked(what string, err error, servers ...string) {
+	e.Add(Warning, "unchecked", fmt.Sprintf("Could not read %s: %s.", what, strings.TrimRight(err.Error(), ". ")),
 		"If the server is down, start it. If it refused, run doctor as a user who may ask.", servers...)
 }
 
-func (e *exam) clamped(asked, granted time.Duration, fix string) {
+// CheckTTL warns if the server granted another TTL than the URL asks for.
+func (e *Exam) CheckTTL(fix string) {
+	asked, granted := e.TTL, e.granted
 	if granted == 0 || granted == asked {
 		return
 	}
@@ -83,11 +95,12 @@ func (e *exam) clamped(asked, granted time.Duration, fix string) {
 	if granted < asked {
 		effect = "a shorter outage costs a holder its lock"
 	}
-	e.add(Warning, "ttl-clamped", fmt.Sprintf("The server granted a TTL of %v, not %v, so %s.", granted, asked, effect), fix, e.url.Hosts...)
+	e.Add(Warning, "ttl-clamped", fmt.Sprintf("The server granted a TTL of %v, not %v, so %s.", granted, asked, effect), fix, e.URL.Hosts...)
 }
 
-// askAll asks the servers at once, and returns the answers that came, in order.
-func askAll[T any](ctx context.Context, e *exam, what string, addrs []string, ask func(context.Context, string) (T, error)) (answers []T) {
+// AskAll asks the servers at once, and returns the answers that came, in order.
+// It reports the other servers as unchecked.
+func AskAll[T any](ctx context.Context, e *Exam, what string, addrs []string, ask func(context.Context, string) (T, error)) (answers []T) {
 	ctx, cancel := context.WithTimeout(ctx, answerTime)
 	defer cancel()
 	all, errs := make([]T, len(addrs)), make([]error, len(addrs))
@@ -98,7 +111,7 @@ func askAll[T any](ctx context.Context, e *exam, what string, addrs []string, as
 	asking.Wait()
 	for i, err := range errs {
 		if err != nil {
-			e.unchecked(what, err, addrs[i])
+			e.Unchecked(what, err, addrs[i])
 		} else {
 			answers = append(answers, all[i])
 		}

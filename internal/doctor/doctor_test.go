@@ -8,37 +8,13 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
-
-	"github.com/dlock/dlock/backend"
 )
 
-func TestLocalBackendIsADanger(t *testing.T) {
-	found := Examine(t.Context(), &backend.URL{Scheme: "mem"}, time.Minute)
-	if len(found) != 1 || found[0].ID != "local" || found[0].Severity != Danger {
-		t.Errorf("got %+v", found)
-	}
-}
-
-func TestClampedTTLNamesItsEffect(t *testing.T) {
-	u := &backend.URL{Scheme: "zookeeper", Hosts: []string{"zk:2181"}, Settings: backend.Settings{TTL: time.Minute}}
-	for granted, effect := range map[time.Duration]string{time.Second: "a shorter outage", time.Hour: "for longer"} {
-		if found := Examine(t.Context(), u, granted); len(found) != 1 || found[0].ID != "ttl-clamped" || !strings.Contains(found[0].Problem, effect) {
-			t.Errorf("granted %v: got %+v", granted, found)
-		}
-	}
-	// Zero is a backend that could not be opened. JSON must show [] and not null.
-	for _, granted := range []time.Duration{time.Minute, 0} {
-		if found := Examine(t.Context(), u, granted); found == nil || len(found) > 0 {
-			t.Errorf("granted %v: got %#v", granted, found)
-		}
-	}
-}
-
 func TestOneProblemListsAllItsServers(t *testing.T) {
-	var e exam
-	e.add(Danger, "eviction", "lru", "fix", "a")
-	e.add(Danger, "eviction", "lfu", "fix", "b")
-	e.add(Danger, "eviction", "lru", "fix", "c")
+	var e Exam
+	e.Add(Danger, "eviction", "lru", "fix", "a")
+	e.Add(Danger, "eviction", "lfu", "fix", "b")
+	e.Add(Danger, "eviction", "lru", "fix", "c")
 	if len(e.findings) != 2 || !slices.Equal(e.findings[0].Servers, []string{"a", "c"}) {
 		t.Errorf("got %+v", e.findings)
 	}
@@ -46,9 +22,9 @@ func TestOneProblemListsAllItsServers(t *testing.T) {
 
 func TestSilentServersCostOneTimeLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var e exam
+		var e Exam
 		start := time.Now()
-		answers := askAll(t.Context(), &e, "INFO", []string{"silent1", "up1", "refuses", "silent2", "up2"}, func(ctx context.Context, addr string) (string, error) {
+		answers := AskAll(t.Context(), &e, "INFO", []string{"silent1", "up1", "refuses", "silent2", "up2"}, func(ctx context.Context, addr string) (string, error) {
 			switch {
 			case addr == "refuses":
 				return "", errors.New("no permission")

@@ -1,4 +1,4 @@
-package doctor
+package etcd
 
 import (
 	"context"
@@ -13,9 +13,15 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/doctor"
 )
 
-type etcdMember struct {
+func init() { doctor.Register("etcd", examine) }
+
+// A memberReport is what one member says of itself.
+type memberReport struct {
 	addr      string
 	status    *clientv3.StatusResponse
 	statusErr error
@@ -23,46 +29,48 @@ type etcdMember struct {
 	historyErr error
 }
 
-func (e *exam) etcd(ctx context.Context) {
+func examine(ctx context.Context, e *doctor.Exam) {
+	read := func(ctx context.Context, addr string) (memberReport, error) { return readMember(ctx, e.URL, addr) }
 	clusters := map[uint64]bool{}
 	var answered []string
-	for _, m := range askAll(ctx, e, "the member's status", e.url.Hosts, e.readEtcd) {
+	for _, m := range doctor.AskAll(ctx, e, "the member's status", e.URL.Hosts, read) {
 		if m.statusErr != nil {
-			e.unchecked("the member's version", m.statusErr, m.addr)
+			e.Unchecked("the member's version", m.statusErr, m.addr)
 		} else {
-			e.etcdVersion(m.addr, m.status.Version)
-			e.etcdHealth(m.addr, m.status)
+			checkVersion(e, m.addr, m.status.Version)
+			checkHealth(e, m.addr, m.status)
 			clusters[m.status.Header.GetClusterId()] = true
 			answered = append(answered, m.addr)
 		}
 		switch {
 		case m.historyErr == nil: // etcd does not tell a client its flags
-			e.add(Warning, "etcd-compaction",
+			e.Add(doctor.Warning, "etcd-compaction",
 				"The history has never been compacted. Each lock adds to it, and once the quota is full no lock can be taken.",
 				"Start etcd with --auto-compaction-retention=1h. If it has that, this ends with the first compaction.", m.addr)
 		case !errors.Is(m.historyErr, rpctypes.ErrCompacted):
-			e.unchecked("the member's history", m.historyErr, m.addr)
+			e.Unchecked("the member's history", m.historyErr, m.addr)
 		}
 	}
 	if len(clusters) > 1 {
-		e.add(Danger, "etcd-clusters", "The servers are not members of one cluster, so their clients do not exclude each other.",
+		e.Add(doctor.Danger, "etcd-clusters", "The servers are not members of one cluster, so their clients do not exclude each other.",
 			"List the members of one cluster, as etcdctl member list shows them.", answered...)
 	}
+	e.CheckTTL("Ask for whole seconds, and for at least 1.5 times etcd's --election-timeout.")
 }
 
-func (e *exam) etcdHealth(addr string, status *clientv3.StatusResponse) {
+func checkHealth(e *doctor.Exam, addr string, status *clientv3.StatusResponse) {
 	if status.IsLearner {
-		e.add(Warning, "etcd-learner", "The member is a learner, which serves no locks.", "Promote it, or list the voting members.", addr)
+		e.Add(doctor.Warning, "etcd-learner", "The member is a learner, which serves no locks.", "Promote it, or list the voting members.", addr)
 	}
 	if slices.ContainsFunc(status.Errors, func(text string) bool { return strings.Contains(text, "NOSPACE") }) {
-		e.add(Warning, "etcd-full", "The database is out of space. No lock can be taken, and a change of leader ends every hold.",
+		e.Add(doctor.Warning, "etcd-full", "The database is out of space. No lock can be taken, and a change of leader ends every hold.",
 			"Compact and defragment it, then run etcdctl alarm disarm.", addr)
 	}
 }
 
-func (e *exam) readEtcd(ctx context.Context, addr string) (etcdMember, error) {
-	u, m := e.url, etcdMember{addr: addr}
-	settings, err := u.Settings.Resolve("dlock/")
+func readMember(ctx context.Context, u *backend.URL, addr string) (memberReport, error) {
+	m := memberReport{addr: addr}
+	settings, err := u.Settings.Resolve(defaultPrefix)
 	if err != nil {
 		return m, err
 	}
@@ -83,10 +91,10 @@ func (e *exam) readEtcd(ctx context.Context, addr string) (etcdMember, error) {
 	return m, nil
 }
 
-func (e *exam) etcdVersion(addr, version string) {
+func checkVersion(e *doctor.Exam, addr, version string) {
 	v, err := semver.NewVersion(version)
 	if err != nil {
-		e.unchecked("the member's version", err, addr)
+		e.Unchecked("the member's version", err, addr)
 		return
 	}
 	fixed := semver.Version{Major: 3, Minor: 4, Patch: 38}
@@ -94,7 +102,7 @@ func (e *exam) etcdVersion(addr, version string) {
 		fixed = semver.Version{Major: 3, Minor: 5, Patch: 23}
 	}
 	if v.LessThan(fixed) {
-		e.add(Warning, "etcd-lease-bug",
+		e.Add(doctor.Warning, "etcd-lease-bug",
 			fmt.Sprintf("In etcd %s, the renewal of a revoked lease can succeed, and in every release a leader that was frozen can revoke a live one. "+
 				"This dlock allows for both, but a holder that uses etcdctl lock, concurrency.Mutex or an older dlock can lose its lock untold.", v),
 			"Upgrade etcd to 3.4.38, 3.5.23 or the newest release, which cures the first. For the second, move every holder to this dlock.", addr)
