@@ -17,7 +17,7 @@ func randomFaults(e *env) {
 	for _, name := range []string{"A", "B", "C"} {
 		config.Clients = append(config.Clients, e.client().underFaults(name))
 	}
-	config.TTL, config.Patience = e.ttl(), e.recovery()
+	config.TTL, config.Overtime = e.ttl(), e.recovery()
 	w, err := workload.New(config)
 	e.must(err, "setting up the workload")
 	e.must(w.Round(e.ctx, 3*e.ttl()), "the random workload")

@@ -26,8 +26,9 @@ const (
 	soakChildVar = "DLOCK_SOAK_CHILD"
 	soakTTL      = 3 * time.Second
 	soakRound    = 20 * time.Second
-	soakRounds   = 3               // the fewest that show a trend
-	soakOverrun  = 5 * time.Minute // for starting servers, and the last round
+	soakWait     = 30 * time.Second // for one lock or one count
+	soakRounds   = 3                // the fewest that show a trend
+	soakOverrun  = 5 * time.Minute  // for starting servers, and the last round
 )
 
 // TestSoak runs the random workload on every backend at once. Each gets a
@@ -81,7 +82,7 @@ func soak(t *testing.T, s *testbed.Setup, length time.Duration) {
 		h = redisHarness(t, s)
 	}
 	prefix := h.Prefix + "soak-"
-	config := workload.Config{Actions: workload.Everything, TTL: soakTTL, Pause: 200 * time.Millisecond, MinGrants: 100, Patience: time.Minute}
+	config := workload.Config{Actions: workload.Everything, TTL: soakTTL, Pause: 200 * time.Millisecond, MinGrants: 100, Overtime: time.Minute}
 	proxies := []*faultnet.Proxy{faultnet.New(s.Dial), faultnet.New(s.Dial), faultnet.New(s.Dial)}
 	for i, proxy := range proxies {
 		t.Cleanup(proxy.Close)
@@ -94,7 +95,7 @@ func soak(t *testing.T, s *testbed.Setup, length time.Duration) {
 
 	awaitKeys := func(what string, want func(int) bool) {
 		await(t, what, func() bool {
-			ctx, cancel := context.WithTimeout(t.Context(), patience)
+			ctx, cancel := context.WithTimeout(t.Context(), soakWait)
 			defer cancel()
 			n, err := h.Count(ctx, prefix)
 			return err == nil && want(n)
@@ -156,7 +157,7 @@ func soakOpen(t *testing.T, name, url string, proxy *faultnet.Proxy) *workload.C
 
 // soakTurn registers no clean-up, which would show as growth.
 func soakTurn(t *testing.T, l dlock.Locker) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), soakWait)
 	defer cancel()
 	lease, err := l.Lock(ctx)
 	must(t, err)

@@ -14,8 +14,8 @@ import (
 	"github.com/dlock/dlock/integration/testbed"
 )
 
-// patience is how long the lab waits for anything that should come.
-const patience = 5 * lease
+// waitLimit is how long the lab waits for anything that should come.
+const waitLimit = 5 * lease
 
 // A trial is one injection of one fault. The first step that fails cancels ctx,
 // which turns the later steps into no-ops, so that a fault reads as a script.
@@ -91,7 +91,7 @@ func (t *trial) play(f fault) {
 
 	t.a.advance(stepUnlock)
 	t.b.advance(stepUnlock)
-	last, giveUp := context.WithTimeout(t.ctx, patience)
+	last, giveUp := context.WithTimeout(t.ctx, waitLimit)
 	defer giveUp()
 	poll(last, t.did(t.a, done, killed))
 	poll(last, t.did(t.b, done))
@@ -142,7 +142,7 @@ func (t *trial) must(err error) {
 }
 
 func (t *trial) expect(what string, cond func() bool) {
-	ctx, cancel := context.WithTimeout(t.ctx, patience)
+	ctx, cancel := context.WithTimeout(t.ctx, waitLimit)
 	defer cancel()
 	if !poll(ctx, cond) {
 		t.must(fmt.Errorf("waited in vain for %s", what))
@@ -172,7 +172,7 @@ func (t *trial) revive(ctx context.Context) error {
 // repair makes the set-up whole for the next trial. A wipe always does that, but
 // costs enough processor time to spoil the trials that run beside it.
 func (t *trial) repair(ctx context.Context) error {
-	brief, cancel := context.WithTimeout(ctx, patience)
+	brief, cancel := context.WithTimeout(ctx, waitLimit)
 	defer cancel()
 	if errors.Join(t.bed.Heal(brief), t.revive(brief), t.bed.Ready(brief)) != nil {
 		return t.bed.Wipe(ctx)

@@ -39,9 +39,9 @@ type Config struct {
 	Pause time.Duration
 	// MinGrants is the least progress that a round must make under faults.
 	MinGrants int
-	// Patience is how long a round may overrun to get there, and then how long
+	// Overtime is how long a round may overrun to get there, and then how long
 	// the workers may take to get their last turns once the faults have ended.
-	Patience time.Duration
+	Overtime time.Duration
 }
 
 // Totals add up the rounds so far.
@@ -116,7 +116,7 @@ func (r *round) run(ctx context.Context, d time.Duration) error {
 		}
 	}
 
-	storm, calm := context.WithTimeoutCause(ctx, d+r.Patience, errStalled)
+	storm, calm := context.WithTimeoutCause(ctx, d+r.Overtime, errStalled)
 	defer calm()
 	group, storm := errgroup.WithContext(storm)
 	for _, w := range workers {
@@ -129,10 +129,10 @@ func (r *round) run(ctx context.Context, d time.Duration) error {
 	}
 	if errors.Is(context.Cause(storm), errStalled) {
 		return &Violation{Kind: Stalled, At: r.history.Now(), Detail: fmt.Sprintf("%v: %d grants in %v, want %d, and some for every client",
-			errStalled, r.history.Totals().Grants, d+r.Patience, r.MinGrants)}
+			errStalled, r.history.Totals().Grants, d+r.Overtime, r.MinGrants)}
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	ctx, cancel := context.WithTimeout(ctx, r.Overtime)
 	defer cancel()
 	group, ctx = errgroup.WithContext(ctx)
 	for _, w := range workers {

@@ -23,7 +23,7 @@ func play(t *testing.T, url string, minGrants int) (saved string, err error) {
 	temp := t.TempDir()
 	t.Setenv("TMPDIR", temp)
 	synctest.Test(t, func(t *testing.T) {
-		config := Config{Actions: Locking, TTL: time.Second, Pause: 100 * time.Millisecond, MinGrants: minGrants, Patience: 5 * time.Second}
+		config := Config{Actions: Locking, TTL: time.Second, Pause: 100 * time.Millisecond, MinGrants: minGrants, Overtime: 5 * time.Second}
 		for _, name := range []string{"A", "B"} {
 			c, err := dlock.Open(t.Context(), url)
 			if err != nil {
