@@ -95,6 +95,25 @@ func etcdElection(t *testing.T, s *testbed.Setup) {
 	}
 }
 
+// A member that learns of an election from a snapshot reports the old term until it
+// applies another entry.
+func etcdTermAfterSnapshot(t *testing.T, s *testbed.Setup) {
+	tap := etcdTap{members: 5}
+	raw, b, ticket := etcdRaw(t, s), etcdBackend(t, tap.client(t, s), 0), etcdTicket(1, "x")
+	etcdEnqueue(t, b, ticket)
+	old := etcdLeaseOf(t, raw)
+	etcdExpect(t, b, ticket, backend.Held)
+	if etcdLeaseOf(t, raw) != old {
+		t.Fatal("the lease was replaced without an election")
+	}
+	tap.snapshot.Store(true)
+	tap.elections.Add(1)
+	etcdExpect(t, b, ticket, backend.Held)
+	if etcdLeaseOf(t, raw) == old {
+		t.Error("the ticket was renewed on a lease that the former leader has a timer for")
+	}
+}
+
 func etcdLateMove(t *testing.T, s *testbed.Setup) {
 	var tap etcdTap
 	raw, b, ticket := etcdRaw(t, s), etcdBackend(t, tap.client(t, s), 0), etcdTicket(1, "x")

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -25,7 +26,9 @@ type etcdTap struct {
 	calls, reads, watches atomic.Int64
 	deaf                  atomic.Bool   // watch events are lost
 	elections             atomic.Uint64 // reads come from this many terms later
+	snapshot              atomic.Bool   // but not until the next write
 	loseGrant             atomic.Bool   // the next request for a lease gets no answer
+	members               int           // if not zero, the size of the member list
 	// intercept, if set, takes the next transaction that writes. It may send it, now or later.
 	intercept atomic.Pointer[func(send func() error) error]
 	conn      atomic.Pointer[grpc.ClientConn]
@@ -50,8 +53,17 @@ func (tap *etcdTap) unary(ctx context.Context, method string, req, reply any, cc
 		<-ctx.Done()
 	}
 	err := invoke(ctx, method, req, reply, cc, opts...)
-	if read, ok := reply.(*pb.RangeResponse); ok && err == nil {
-		read.Header.RaftTerm += tap.elections.Load()
+	switch reply := reply.(type) {
+	case *pb.RangeResponse:
+		if err == nil && !tap.snapshot.Load() {
+			reply.Header.RaftTerm += tap.elections.Load()
+		}
+	case *pb.DeleteRangeResponse, *pb.LeaseGrantResponse:
+		tap.snapshot.Store(false)
+	case *pb.MemberListResponse:
+		if tap.members != 0 {
+			reply.Members = slices.Repeat(reply.Members, tap.members)
+		}
 	}
 	return err
 }
@@ -174,6 +186,22 @@ func etcdDeadLink(t *testing.T, s *testbed.Setup) {
 	}
 	_, err := b.Renew(ctx, nil)
 	must(t, err)
+}
+
+// While a frozen leader is being replaced, it is silent and the other members fail at once.
+func etcdSilentMember(t *testing.T, s *testbed.Setup) {
+	const frozen = "frozen.invalid:2379"
+	var dials atomic.Int64
+	hold(t, open(t, s.URLFor([]string{frozen, s.Nodes[0].Addr}), dlock.WithDialer(func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if addr == frozen {
+			<-ctx.Done()
+			return nil, ctx.Err()
+		}
+		if dials.Add(1) <= 2 {
+			return nil, errors.New("not yet")
+		}
+		return s.Dial(ctx, network, addr)
+	})).Mutex(t.Name()))
 }
 
 func etcdClosedLink(t *testing.T, s *testbed.Setup) {

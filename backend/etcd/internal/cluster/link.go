@@ -133,10 +133,20 @@ func (l *link) context(ctx context.Context) context.Context {
 
 // term returns the Raft term, as a quorum confirms it now. A header has the term of
 // the last entry that the answering member applied, so only that of a linearizable
-// read is sure to be current.
+// read can be current. See also touch.
 func (l *link) term(ctx context.Context) (uint64, error) {
 	reply, err := l.kv.Range(ctx, l.probe)
 	return reply.GetHeader().GetRaftTerm(), err
+}
+
+// touch sends a write that changes nothing. A member that has caught up by snapshot
+// reports the term that it had before, until it applies another entry.
+func (l *link) touch(ctx context.Context) error {
+	_, err := l.kv.DeleteRange(ctx, &pb.DeleteRangeRequest{Key: l.probe.Key})
+	if errors.Is(l.classify(err), rpctypes.ErrPermissionDenied) {
+		return nil // a user who may only read holds no lock
+	}
+	return err
 }
 
 // close does nothing to a nil link, or to one that is closed.

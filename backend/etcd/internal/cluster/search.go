@@ -54,12 +54,15 @@ func (c *Cluster) reconnect(suspect *link, rest time.Duration) {
 
 // A dialled is the result of connecting to one endpoint.
 type dialled struct {
-	link *link
-	err  error
+	link  *link
+	err   error
+	again bool // the endpoint has failed before
 }
 
 // race connects to every endpoint at once, and returns the first link that has a
-// quorum behind it. That may be suspect, which is optional.
+// quorum behind it. That may be suspect, which is optional. The race is lost when every
+// endpoint has failed. Until then those that have are asked again, because during an
+// election the members that work fail at once, and a frozen leader never answers.
 func (c *Cluster) race(ctx context.Context, suspect *link) (*link, error) {
 	endpoints := c.config.Endpoints()
 	if len(endpoints) == 0 {
@@ -81,11 +84,19 @@ func (c *Cluster) race(ctx context.Context, suspect *link) (*link, error) {
 			if suspect != nil {
 				outage.Sleep(ctx, headStart)
 			}
-			l, err := c.connect(ctx, endpoint)
-			select {
-			case results <- dialled{l, err}:
-			case <-over:
-				l.close()
+			for retry, again := outage.Backoff(c.config.TTL), false; ; again = true {
+				l, err := c.connect(ctx, endpoint)
+				if err == nil || !again {
+					select {
+					case results <- dialled{l, err, again}:
+					case <-over:
+						l.close()
+					}
+				}
+				final := err == nil || backend.IsPermanent(err) || kindOf(err) == badEndpoint
+				if final || !outage.Sleep(ctx, headStart+retry.NextBackOff()) {
+					return
+				}
 			}
 		})
 	}
@@ -99,6 +110,8 @@ func (c *Cluster) race(ctx context.Context, suspect *link) (*link, error) {
 			switch {
 			case r.err == nil && len(r.link.members) >= len(endpoints):
 				return r.link, nil
+			case r.again: // its failure is among those answered
+				return c.compare(r.link, results, len(endpoints)-answered)
 			case r.err == nil:
 				return c.compare(r.link, results, len(endpoints)-answered-1)
 			case backend.IsPermanent(r.err): // the other members would say the same
@@ -119,9 +132,12 @@ func (c *Cluster) race(ctx context.Context, suspect *link) (*link, error) {
 // a cluster that has fewer members than endpoints were listed.
 func (c *Cluster) compare(first *link, results <-chan dialled, pending int) (*link, error) {
 	limit := time.After(c.silence)
-	for range pending {
+	for pending > 0 {
 		select {
 		case r := <-results:
+			if !r.again {
+				pending--
+			}
 			r.link.close()
 			if r.err == nil && !first.sameCluster(r.link) {
 				first.close()
