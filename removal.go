@@ -88,7 +88,7 @@ func (r *removal) attempt(p *pass) bool {
 		return true
 	}
 	if err != nil {
-		err = fmt.Errorf("dlock: the server refuses to release the lock, which stays until it expires: %w", err)
+		err = fmt.Errorf("dlock: the server refuses to release the lock, which stays taken: %w", err)
 		if r.confirmed {
 			s.events.emit(s.connected, Event{Kind: EventReleaseFailed, Names: []string{t.Name}, Mode: t.Mode, Start: r.begun, Err: err})
 		}

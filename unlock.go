@@ -12,7 +12,7 @@ import (
 //
 // It returns [ErrLost] if the hold had ended before. Any other error means that
 // the hold was sound, but the server refuses to release it, as when the user
-// lacks a right: the lock then stays until it expires. A second call changes nothing.
+// lacks a right: the lock then stays taken. A second call changes nothing.
 func (l *Lease) Unlock() error {
 	if l == nil {
 		return errors.New("dlock: Unlock of a nil Lease")

@@ -145,7 +145,7 @@ func (c cli) diagnoseEtcd(t *testing.T, s *testbed.Setup) {
 		t.Errorf("doctor reports %+v", d.Lock)
 	}
 	tell(t, s.Nodes[0], "compact 2")
-	c.diagnose(t, s.URL(), code, bugs...)
+	c.diagnose(t, s.URL(), 0, bugs...)
 	c.at(s.URL()).run(t, 0, "run", "job", "--", "dlock", "ls").says(t, "job", "(dlock)")
 }
 

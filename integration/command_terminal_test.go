@@ -24,7 +24,7 @@ func (c cli) console(t *testing.T, args ...string) *console {
 	s := &console{cmd: exec.CommandContext(t.Context(), args[0], args[1:]...)}
 	s.cmd.Env = append(c.env(), "PS1=prompt> ", "TERM=dumb", "HISTFILE=")
 	s.cmd.Cancel = func() error { return s.cmd.Process.Signal(syscall.SIGHUP) } // a shell passes it to its jobs
-	s.cmd.WaitDelay = patience
+	s.cmd.WaitDelay = waitLimit
 	var err error
 	s.tty, err = pty.Start(s.cmd)
 	must(t, err)

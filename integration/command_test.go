@@ -135,7 +135,7 @@ func (c cli) startProgram(t *testing.T, program string, args ...string) *invocat
 	defer in.Close()
 	p.Env, p.Stdin, p.Stdout, p.Stderr, p.stdin = c.env(), in, &p.out, &p.err, stdin
 	p.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // away from the terminal of whoever runs the tests
-	p.WaitDelay = patience
+	p.WaitDelay = waitLimit
 	must(t, p.Start())
 	t.Cleanup(func() {
 		_ = stdin.Close()

@@ -83,7 +83,7 @@ func etcdStaleLeader(t *testing.T, s *testbed.Setup) {
 	leader, _ := etcdRoles(t, s)
 	url := s.URL("prefix="+t.Name()+"/", "ttl="+ttl.String())
 	rival := open(t, url, dlock.Require(dlock.Consensus))
-	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*waitLimit)
 	defer cancel()
 	var leases []*dlock.Lease
 	var rivals errgroup.Group

@@ -15,7 +15,7 @@ import (
 	"github.com/dlock/dlock/integration/testbed"
 )
 
-// etcdSlowBeat is a TTL that brings no renewal within patience, so that only a
+// etcdSlowBeat is a TTL that brings no renewal within waitLimit, so that only a
 // watch can explain a wake-up.
 const etcdSlowBeat = 5 * time.Minute
 
@@ -23,7 +23,7 @@ const etcdSlowBeat = 5 * time.Minute
 func etcdRaw(t *testing.T, s *testbed.Setup, opts ...grpc.DialOption) *clientv3.Client {
 	t.Helper()
 	config := clientv3.Config{
-		Endpoints: s.Addrs(), TLS: s.TLSConfig(), Logger: zap.NewNop(), DialTimeout: patience, DialOptions: opts,
+		Endpoints: s.Addrs(), TLS: s.TLSConfig(), Logger: zap.NewNop(), DialTimeout: waitLimit, DialOptions: opts,
 	}
 	if s.Spec.Password {
 		config.Username, config.Password = "root", testbed.Password

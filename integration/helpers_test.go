@@ -10,11 +10,11 @@ import (
 	_ "github.com/dlock/dlock/backend/all"
 )
 
-// patience bounds each wait of a test. It is no measure of speed.
-const patience = 30 * time.Second
+// waitLimit bounds each wait of a test. It is no measure of speed.
+const waitLimit = 30 * time.Second
 
 func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), waitLimit)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -28,7 +28,7 @@ func must(t *testing.T, err error) {
 
 func await(t *testing.T, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(waitLimit); !done(); time.Sleep(20 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("timed out waiting until %s", what)
 		}

@@ -253,7 +253,7 @@ func redisSilentSentinel(t *testing.T, s *testbed.Setup) {
 	proxy, dial := behindProxy(t, s, s.Sentinels[0])
 	running := open(t, s.URLFor(s.Addrs()[:1], "ttl="+ttl.String()), dial)
 	lease := hold(t, running.Mutex("quiet"))
-	proxy.Silence()
+	proxy.Delay(time.Hour, 0) // it still accepts connections
 	must(t, redisRaw(t, s, s.Nodes[0]).ClientKillByFilter(t.Context(), "type", "normal").Err())
 	mustBeBusy(t, open(t, s.URL(), dial).Mutex("quiet"))
 	renewed(t, lease, ttl)

@@ -108,7 +108,7 @@ func (n *redLockNet) manyNames() {
 
 func (n *redLockNet) slowNodes() {
 	c, l := n.client("ttl=6s")
-	l.delay(300 * time.Millisecond)
+	l.each(func(p *faultnet.Proxy) { p.Delay(600*time.Millisecond, 0) }) // a proposal arrives too old, so a grant takes two rounds
 	lease := hold(n.T, c.Mutex("a"))
 	renewed(n.T, lease, 6*time.Second)
 	must(n.T, lease.Unlock())

@@ -118,7 +118,7 @@ public class Turns {
 func zkWithCurator(t *testing.T, s *testbed.Setup) {
 	node, raw := s.Nodes[0], zkRaw(t, s)
 	must(t, node.WriteFile(t.Context(), "Turns.java", zkCuratorSource))
-	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*waitLimit)
 	defer cancel()
 	exited := make(chan error, 1)
 	go func() {
@@ -176,7 +176,7 @@ func zkTakeTurns(t *testing.T, s *testbed.Setup, name string, lock, unlock func(
 	select {
 	case err := <-granted:
 		must(t, err)
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		t.Fatal("they never got their turn")
 	}
 	mustBeBusy(t, ours)

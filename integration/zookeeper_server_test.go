@@ -49,7 +49,7 @@ func zkAsk(t *testing.T, s *testbed.Setup, word string) string {
 	conn, err := s.Dial(t.Context(), "tcp", s.Nodes[0].Addr)
 	must(t, err)
 	defer conn.Close()
-	must(t, conn.SetDeadline(time.Now().Add(patience)))
+	must(t, conn.SetDeadline(time.Now().Add(waitLimit)))
 	_, err = conn.Write([]byte(word))
 	must(t, err)
 	reply, err := io.ReadAll(conn)
@@ -249,7 +249,7 @@ func zkHandOverIgnoresQueueLength(t *testing.T, s *testbed.Setup) {
 	}
 	const waiters = 400
 	lease, before := hold(t, clients[0].Mutex("long")), proxy.Traffic().ReplyBytes
-	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*waitLimit)
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	defer cancel()

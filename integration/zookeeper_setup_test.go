@@ -143,7 +143,7 @@ func zkMembersStartedAlone(t *testing.T, s *testbed.Setup) {
 	must(t, errors.Join(onNodes(ctx, s.Nodes, (*testbed.Node).Start), onNodes(ctx, s.Nodes, (*testbed.Node).Start))) // the first may not wait
 
 	for _, n := range []*testbed.Node{first, last} {
-		raw, _, err := zk.Connect([]string{n.Addr}, patience, zk.WithDialer(zkDialer(s)), zk.WithLogger(zkQuiet{}))
+		raw, _, err := zk.Connect([]string{n.Addr}, waitLimit, zk.WithDialer(zkDialer(s)), zk.WithLogger(zkQuiet{}))
 		must(t, err)
 		members, _, err := raw.Get("/zookeeper/config")
 		raw.Close()

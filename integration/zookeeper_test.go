@@ -159,7 +159,7 @@ func zkStart(t *testing.T, l dlock.Locker) func() *dlock.Lease {
 	t.Cleanup(cancel)
 	return func() *dlock.Lease {
 		t.Helper()
-		defer time.AfterFunc(patience, cancel).Stop()
+		defer time.AfterFunc(waitLimit, cancel).Stop()
 		must(t, <-done)
 		return lease
 	}

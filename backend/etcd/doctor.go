@@ -76,7 +76,7 @@ func readMember(ctx context.Context, u *backend.URL, addr string) (memberReport,
 	}
 	dial := func(ctx context.Context, _ string) (net.Conn, error) { return u.Dial(ctx, "tcp", addr) }
 	client, err := clientv3.New(clientv3.Config{
-		Context: ctx, Endpoints: []string{addr}, Username: u.Username, Password: u.Password, TLS: u.TLS,
+		Context: ctx, Endpoints: []string{addr}, Username: u.Username, Password: u.Password, TLS: u.ClientTLS(addr),
 		Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(dial)},
 	})
 	if err != nil {

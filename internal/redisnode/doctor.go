@@ -81,11 +81,11 @@ func (s Report) checkPersistence(e *doctor.Exam, guardAdvice string) {
 		e.Add(doctor.Danger, "persistence", "There is no append-only file, so a restart forgets locks that are held.", fix, s.Addr)
 	case s.config.Err() != nil:
 		e.Unchecked("appendfsync", s.config.Err(), s.Addr)
-	case !Syncs(s.config.Val()):
+	case !syncs(s.config.Val()):
 		e.Add(doctor.Danger, "persistence", "Not every write is synced, so a crash forgets the newest locks.", fix, s.Addr)
 	case s.users.Err() != nil:
 		e.Unchecked("ACL LIST", s.users.Err(), s.Addr)
-	case !Replays(s.users.Val()):
+	case !replays(s.users.Val()):
 		e.Add(doctor.Danger, "default-user",
 			"The default user may not write every key. Many versions replay the append-only file with its rights, so a restart forgets locks that are held.",
 			"Give it the rights but no login: user default off ~* &* +@all", s.Addr)
