@@ -75,16 +75,16 @@ func (c *Claim) Step(now time.Time, requests []Request) (_ []Request, again time
 		c.contend(now)
 	}
 
-	if c.phase == contending || c.phase == released {
+	// While answers are awaited they bring the next step, so an uncontended lock needs no timer.
+	cutOff := c.cutOff()
+	switch {
+	case c.phase == contending && !c.voting:
+		again = earliest(c.until, c.giveBack)
+	case c.phase == contending && c.withdraw.After(now):
+		again = earliest(c.until, c.withdraw)
+	case c.phase == contending && cutOff, c.phase == released && c.count(isOwedAndDown) > 0:
 		again = c.until
 	}
-	if c.phase == contending && !c.voting {
-		again = earliest(again, c.giveBack)
-	}
-	if c.phase == contending && c.withdraw.After(now) {
-		again = earliest(again, c.withdraw)
-	}
-	cutOff := c.cutOff()
 	for i := range c.nodes {
 		n := &c.nodes[i]
 		if verb := c.due(n, cutOff, now); verb != "" && !n.busy && !c.group.Links[i].Down {
@@ -221,6 +221,8 @@ func (c *Claim) count(is func(n *node, up, pending bool) bool) (count int) {
 	}
 	return count
 }
+
+func isOwedAndDown(n *node, up, _ bool) bool { return !up && (n.stale || n.busy) }
 
 func isPending(_ *node, _, pending bool) bool { return pending }
 
