@@ -186,6 +186,8 @@ func etcdOutOfSpace(t *testing.T, s *testbed.Setup) {
 	hold(t, c.Mutex("stuck"))
 	next := turn(t, open(t, url).Mutex("held"))
 	queued(t, c, "held", 2)
+	var tap etcdTap
+	tapped := hold(t, etcdClient(t, tap.client(t, s), 6*time.Second).Mutex("tapped"))
 	await(t, "the database is full", func() bool {
 		_, err := raw.Put(ctx, "filler", strings.Repeat("x", 200_000))
 		return errors.Is(err, rpctypes.ErrNoSpace)
@@ -194,6 +196,10 @@ func etcdOutOfSpace(t *testing.T, s *testbed.Setup) {
 	if _, err := c.Mutex("free").TryLock(ctx); !errors.Is(err, dlock.ErrUnavailable) || !strings.Contains(err.Error(), "out of space") {
 		t.Errorf("TryLock = %v, want ErrUnavailable and the cause", err)
 	}
+	tap.loseKeepAlive.Store(true) // no new lease can take this one's place
+	await(t, "a keep-alive is lost", func() bool { return !tap.loseKeepAlive.Load() })
+	renewed(t, tapped, 6*time.Second)
+	must(t, tapped.Unlock())
 	etcdDoctorFinds(t, url, "etcd-full")
 	operator := open(t, url)
 	queued(t, operator, "held", 2)

@@ -28,6 +28,7 @@ type etcdTap struct {
 	elections             atomic.Uint64 // reads come from this many terms later
 	snapshot              atomic.Bool   // but not until the next write
 	loseGrant             atomic.Bool   // the next request for a lease gets no answer
+	loseKeepAlive         atomic.Bool   // nor does the next keep-alive
 	members               int           // if not zero, the size of the member list
 	// intercept, if set, takes the next transaction that writes. It may send it, now or later.
 	intercept atomic.Pointer[func(send func() error) error]
@@ -77,6 +78,13 @@ func (tap *etcdTap) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.
 type etcdTappedStream struct {
 	grpc.ClientStream
 	tap *etcdTap
+}
+
+func (s etcdTappedStream) SendMsg(m any) error {
+	if _, ok := m.(*pb.LeaseKeepAliveRequest); ok && s.tap.loseKeepAlive.Swap(false) {
+		return nil
+	}
+	return s.ClientStream.SendMsg(m)
 }
 
 func (s etcdTappedStream) RecvMsg(m any) error {
