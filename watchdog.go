@@ -136,7 +136,9 @@ func (c *Client) renew(batch []renewal) error {
 		tickets[i] = r.Ticket
 	}
 	sent := time.Now()
-	states, err := c.store.renew(tickets, c.ttl/3)
+	// A slow reply counts for as long as the holds last, so it is not cut off much sooner.
+	// A little time is left, in which a partial reply can still save some.
+	states, err := c.store.renew(tickets, max(c.ttl/3, c.ttl*3/5-c.grace))
 
 	var overtaken []renewal
 	for step := range slices.Chunk(batch, renewalStep) {

@@ -168,3 +168,20 @@ func TestNothingTakesBackValidUntil(t *testing.T) {
 		})
 	}
 }
+
+func TestARenewalSlowerThanItsPeriodStillCounts(t *testing.T) {
+	inWorld(t, func(w world) {
+		lease := w.lock(w.client.Mutex("a"))
+		w.link.inject(func(ctx context.Context, apply func()) error {
+			apply()
+			select {
+			case <-time.After(period * 5 / 4):
+				return nil
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		}, "Renew")
+		time.Sleep(3 * ttl)
+		w.must(lease.Unlock())
+	})
+}

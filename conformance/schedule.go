@@ -3,6 +3,8 @@ package conformance
 import (
 	"cmp"
 	"context"
+	"runtime"
+	"runtime/metrics"
 	"slices"
 	"sync"
 	"testing"
@@ -18,6 +20,9 @@ func schedule(t *testing.T, h Harness, list []testCase) {
 	slots := make(chan struct{}, h.Parallel)
 	start := func(group *sync.WaitGroup, c testCase) {
 		slots <- struct{}{}
+		if len(slots) > 1 {
+			awaitSpareCPU()
+		}
 		starting, underWay := context.WithTimeout(t.Context(), pace)
 		group.Go(func() {
 			defer func() { underWay(); <-slots }()
@@ -43,6 +48,19 @@ func schedule(t *testing.T, h Harness, list []testCase) {
 	}
 	running.Wait()
 	background.Wait()
+}
+
+// awaitSpareCPU holds a case back, for up to a second, while this process has more
+// work than processors. The cases are then as many as the machine can serve, and a
+// busy one makes the suite slower rather than its round trips longer than a lease.
+func awaitSpareCPU() {
+	runnable := []metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}
+	for calm, limit := 0, time.Now().Add(time.Second); calm < 4 && time.Now().Before(limit); calm++ {
+		time.Sleep(2 * time.Millisecond)
+		if metrics.Read(runnable); runnable[0].Value.Uint64() > uint64(runtime.GOMAXPROCS(0)) {
+			calm = -1
+		}
+	}
 }
 
 // rank puts long waits early, so that no slot idles at the end. But a server
