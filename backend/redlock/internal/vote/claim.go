@@ -238,7 +238,7 @@ func (c *Claim) Failed() bool {
 	for i, link := range c.group.Links {
 		n := &c.nodes[i]
 		refused := !link.Down && n.refusal != nil && !n.stale && !n.busy
-		if link.Down && !(c.phase == released && n.free()) || refused {
+		if needed := c.phase != released || !n.free(); link.Down && needed || refused {
 			unusable++
 			fresh = fresh || refused || link.Err != nil && !link.Failed.Before(c.asked)
 		}
