@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// EtcdOneThread, in [Spec.Args], runs etcd with GOMAXPROCS=1, as on a small machine.
+// EtcdOneThread is for [Spec.Args]. It runs etcd with GOMAXPROCS=1, as on a small machine.
 // A leader that is thawed then acts on its timers before it reads the network.
 const EtcdOneThread = "GOMAXPROCS=1"
 
