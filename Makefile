@@ -10,12 +10,12 @@ LINT    := $(CURDIR)/bin/golangci-lint
 BACKEND ?= Redis
 FOR     ?= 10m
 
-.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-versions simulate model stress soak lab bench portable
+.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-variants test-versions simulate model stress soak lab bench portable
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-test: prepare postgres ## Run every test, on real servers
+test: prepare postgres ## Run the tests of every module, on real servers
 	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) ./...); done
 
 test-unit: ## Run the tests that need no server
@@ -45,6 +45,11 @@ postgres:
 
 spin:
 	command -v spin >/dev/null || { $(APT) update && $(APT) install --no-install-recommends spin; }
+
+test-variants test-versions test-backend: export DLOCK_TEST_VARIANTS = 1
+
+test-variants: prepare ## Run the suite on Redis with fsync and TLS, and with restart_guard
+	cd integration && $(GO_TEST) -run 'Conformance(Fsync|RestartGuard)' .
 
 test-versions: prepare ## Run the tests on the other supported server versions
 	cd integration && $(GO_TEST) .

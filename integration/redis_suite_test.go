@@ -3,6 +3,7 @@ package integration_test
 import (
 	"context"
 	"errors"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -19,6 +20,7 @@ func TestRedisConformance(t *testing.T) {
 }
 
 func TestRedisConformanceFsyncPasswordTLS(t *testing.T) {
+	variant(t)
 	s := testbed.Run(t, testbed.Spec{Kind: testbed.Redis, Fsync: true, Password: true, TLS: true})
 	conformance.Run(t, redisHarness(t, s))
 }
@@ -41,15 +43,25 @@ func TestRedLockConformance(t *testing.T) {
 }
 
 func TestRedisConformanceRestartGuard(t *testing.T) {
+	variant(t)
 	conformance.Run(t, guardedHarness(t, testbed.Run(t, testbed.Spec{Kind: testbed.Redis})))
 }
 
 func TestRedLockConformanceRestartGuardPasswordTLS(t *testing.T) {
+	variant(t)
 	h := guardedHarness(t, testbed.Run(t, testbed.Spec{Kind: testbed.RedLock, Nodes: 3, Password: true, TLS: true}))
 	// Cases leave the guard together, and open clients with two TLS handshakes for
 	// each node. More nodes or cases would saturate two cores.
 	h.Parallel = 14
 	conformance.Run(t, h)
+}
+
+// variant marks a repeat of the whole suite that a cold CI run has no time for.
+// Logins, TLS and the guard also have tests that always run.
+func variant(t *testing.T) {
+	if os.Getenv("DLOCK_TEST_VARIANTS") == "" {
+		t.Skip("make test-variants runs this")
+	}
 }
 
 func guardedHarness(t *testing.T, s *testbed.Setup) conformance.Harness {
