@@ -50,12 +50,12 @@ func schedule(t *testing.T, h Harness, list []testCase) {
 	background.Wait()
 }
 
-// awaitSpareCPU holds a case back, for up to a second, while this process has more
+// awaitSpareCPU holds a case back, for up to three seconds, while this process has more
 // work than processors. The cases are then as many as the machine can serve, and a
 // busy one makes the suite slower rather than its round trips longer than a lease.
 func awaitSpareCPU() {
 	runnable := []metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}
-	for calm, limit := 0, time.Now().Add(time.Second); calm < 4 && time.Now().Before(limit); calm++ {
+	for calm, limit := 0, time.Now().Add(3*time.Second); calm < 8 && time.Now().Before(limit); calm++ {
 		time.Sleep(2 * time.Millisecond)
 		if metrics.Read(runnable); runnable[0].Value.Uint64() > uint64(runtime.GOMAXPROCS(0)) {
 			calm = -1

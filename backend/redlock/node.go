@@ -16,6 +16,9 @@ const (
 	minSilence  = 300 * time.Millisecond
 )
 
+// maxPingPause keeps a node that comes back from going unused for as long as a second.
+const maxPingPause = 600 * time.Millisecond
+
 // A node is one Redis, and tells whether it is up. One that has failed or is silent
 // gets only pings until it answers, so that requests do not pile up behind it.
 type node struct {
@@ -32,6 +35,8 @@ type node struct {
 	roundTrip time.Duration
 	timer     *time.Timer // to look for silence or, while it is down, to ping
 	timing    bool
+	pings     int       // those awaited
+	nextPing  time.Time // if they stay so
 	retry     *backoff.ExponentialBackOff
 }
 
@@ -91,15 +96,32 @@ func (n *node) tick() {
 	switch left := n.silenceLocked() - time.Since(n.heard); {
 	case n.store.life.Err() != nil:
 	case n.linkLocked().Down:
-		// The last ping may hang on a dead connection, so this one does not wait for it.
-		n.wakeInLocked(n.retry.NextBackOff())
-		n.sendLocked(redisnode.Ping, true, func(vote.Answer) {})
+		n.pingLocked()
 	case n.awaited == 0:
 	case left > 0:
 		n.wakeInLocked(min(left, minSilence))
 	default:
 		n.downLocked(nil)
 	}
+}
+
+// pingLocked does not wait for the last ping, which may hang on a dead connection.
+// But each that hangs takes a new connection, which is the last thing that a node
+// that is only overloaded needs, so the next comes later.
+func (n *node) pingLocked() {
+	if wait := time.Until(n.nextPing); n.pings > 0 && wait > 0 {
+		n.wakeInLocked(wait)
+		return
+	}
+	n.pings++
+	n.nextPing = time.Now().Add(min(time.Duration(n.pings)*minSilence, maxPingPause))
+	n.wakeInLocked(n.retry.NextBackOff())
+	epoch := n.epoch
+	n.sendLocked(redisnode.Ping, true, func(vote.Answer) {
+		if epoch == n.epoch {
+			n.pings--
+		}
+	})
 }
 
 // downLocked notes a failure, or silence if err is nil.
@@ -127,7 +149,7 @@ func (n *node) upLocked(overtaken bool) {
 		n.store.eachLocked(func(*vote.Claim) {})
 		return
 	}
-	n.epoch, n.awaited = n.epoch+1, 0
+	n.epoch, n.awaited, n.pings = n.epoch+1, 0, 0
 	n.store.eachLocked(func(c *vote.Claim) { c.Reconnected(n.index) })
 }
 

@@ -77,7 +77,7 @@ func options(timeout time.Duration) *redis.Options {
 		PoolSize:         64, // few are in use, unless the server is silent
 		PipelinePoolSize: -1,
 		MaxIdleConns:     idleConns,
-		WriteBufferSize:  64 << 10, // a renewal of many locks is large
+		ReadBufferSize:   4 << 10, // replies are small, and a stall opens several connections
 
 		Protocol:                 2,
 		DisableIdentity:          true,
