@@ -5,11 +5,13 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"net"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -50,6 +52,7 @@ func TestRedis(t *testing.T) {
 		{"MinReplicasFailsClosed", redisNoReplicas},
 		{"GuardAfterFlush", redisGuardAfterFlush},
 		{"OpenTouchesNoName", redisOpenTouchesNoName},
+		{"SubscriptionCannotRedial", redisSubscriptionCannotRedial},
 		{"TooOld", redisTooOld},
 		{"DocumentedRights", redisDocumentedRights},
 		{"FullMemory", redisFullMemory},
@@ -301,3 +304,22 @@ func redisMillionKeys(t *testing.T, s *testbed.Setup, raw *goredis.Client) {
 
 //go:embed testdata/fill.lua
 var fillLua string
+
+// While the subscription's next dial hangs, the waiter must poll on the connection that it has.
+func redisSubscriptionCannotRedial(t *testing.T, s *testbed.Setup, raw *goredis.Client) {
+	var hangs atomic.Bool
+	waiter := open(t, s.URL(slowBeat), dlock.WithDialer(func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if hangs.Load() {
+			<-ctx.Done()
+		}
+		return s.Dial(ctx, network, addr)
+	}))
+	await(t, "the client listens", func() bool { return len(raw.PubSubChannels(t.Context(), "dlock:~wake:*").Val()) == 1 })
+	holder := open(t, s.URL(slowBeat))
+	lease := hold(t, holder.Mutex("a"))
+	next := turn(t, waiter.Mutex("a"))
+	queued(t, holder, "a", 2)
+	hangs.Store(true)
+	must(t, raw.ClientKillByFilter(t.Context(), "type", "pubsub").Err())
+	must(t, errors.Join(lease.Unlock(), <-next))
+}

@@ -50,6 +50,9 @@ func (n *network) dial(ctx context.Context, s *session, addr string) (net.Conn, 
 	l := s.links[slices.IndexFunc(s.links, func(l *link) bool { return strings.HasPrefix(addr, nodeName(l.node.index)+":") })]
 	n.mu.Lock()
 	trip := n.wayLocked(l, requests) + n.wayLocked(l, replies)
+	if n.hitLocked(l, bothWays, func(f *fault) bool { return f.kind == slow }) {
+		n.shakeLocked(l, n.now()+min(trip, outage.Limit)) // a dial meets the delay both ways, until it times out
+	}
 	n.mu.Unlock()
 	outage.Sleep(ctx, trip)
 

@@ -45,8 +45,11 @@ func (s *server) listen() {
 
 func (s *server) subscribe() error {
 	channel := s.keys.channel() + s.cfg.client
-	sub := s.master.Subscribe(s.life, channel)
+	sub, err := s.openSubscription(s.master, channel)
 	defer sub.Close()
+	if err != nil {
+		return err
+	}
 	defer context.AfterFunc(s.life, func() { _ = sub.Close() })() // ends a Receive
 
 	for probing := false; ; {
@@ -54,7 +57,7 @@ func (s *server) subscribe() error {
 		if !s.listening.Load() {
 			wait = s.cfg.timeout()
 		}
-		received, err := sub.ReceiveTimeout(s.life, wait)
+		received, err := receive(sub, wait)
 		if errors.Is(err, os.ErrDeadlineExceeded) && !probing {
 			// A PING would not show that this is a former master, where no grant is published.
 			probing = true
@@ -79,4 +82,21 @@ func (s *server) subscribe() error {
 			}
 		}
 	}
+}
+
+// openSubscription bounds the dial, which go-redis does not do for a subscription.
+// The caller closes the result, even after an error.
+func (n *Node) openSubscription(client *redis.Client, channel string) (*redis.PubSub, error) {
+	ctx, cancel := context.WithTimeout(n.life, 3*n.cfg.timeout())
+	defer cancel()
+	sub := client.Subscribe(ctx)
+	return sub, sub.Subscribe(ctx, channel)
+}
+
+// receive reports a broken connection at once. go-redis would first dial again, and
+// waiters would count on messages meanwhile. An ended context stops only that dial.
+func receive(sub *redis.PubSub, wait time.Duration) (any, error) {
+	ended, cancel := context.WithCancel(context.Background())
+	cancel()
+	return sub.ReceiveTimeout(ended, wait)
 }

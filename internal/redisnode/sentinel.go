@@ -73,11 +73,15 @@ func (d *directory) follow() {
 	d.mu.Lock()
 	sentinel := d.connectGuide(ctx, d.view.guide)
 	d.mu.Unlock()
-	news := sentinel.Subscribe(ctx, "+switch-master")
+	news, err := d.node.openSubscription(sentinel, "+switch-master")
 	defer news.Close()
+	if err != nil {
+		return
+	}
 	for {
-		if _, err := news.ReceiveTimeout(ctx, sentinelPoll); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			outage.Sleep(ctx, headStart)
+		_, err := receive(news, sentinelPoll)
+		if _, refused := errors.AsType[redis.Error](err); err != nil && !refused && !errors.Is(err, os.ErrDeadlineExceeded) {
+			return
 		}
 		asking, stop := context.WithTimeout(ctx, d.node.cfg.timeout()/2) // another sentinel must be found within a renewal
 		v, err := d.consult(asking, sentinel)
