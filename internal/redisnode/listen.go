@@ -46,10 +46,10 @@ func (s *server) listen() {
 func (s *server) subscribe() error {
 	channel := s.keys.channel() + s.cfg.client
 	sub, err := s.openSubscription(s.master, channel)
-	defer sub.Close()
 	if err != nil {
 		return err
 	}
+	defer sub.Close()
 	defer context.AfterFunc(s.life, func() { _ = sub.Close() })() // ends a Receive
 
 	for probing := false; ; {
@@ -85,12 +85,15 @@ func (s *server) subscribe() error {
 }
 
 // openSubscription bounds the dial, which go-redis does not do for a subscription.
-// The caller closes the result, even after an error.
 func (n *Node) openSubscription(client *redis.Client, channel string) (*redis.PubSub, error) {
 	ctx, cancel := context.WithTimeout(n.life, 3*n.cfg.timeout())
 	defer cancel()
 	sub := client.Subscribe(ctx)
-	return sub, sub.Subscribe(ctx, channel)
+	if err := sub.Subscribe(ctx, channel); err != nil {
+		_ = sub.Close() // it has no connection left to fail on
+		return nil, err
+	}
+	return sub, nil
 }
 
 // receive reports a broken connection at once. go-redis would first dial again, and

@@ -74,10 +74,10 @@ func (d *directory) follow() {
 	sentinel := d.connectGuide(ctx, d.view.guide)
 	d.mu.Unlock()
 	news, err := d.node.openSubscription(sentinel, "+switch-master")
-	defer news.Close()
 	if err != nil {
 		return
 	}
+	defer news.Close()
 	for {
 		_, err := receive(news, sentinelPoll)
 		if _, refused := errors.AsType[redis.Error](err); err != nil && !refused && !errors.Is(err, os.ErrDeadlineExceeded) {
