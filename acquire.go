@@ -3,6 +3,7 @@ package dlock
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 )
 
@@ -41,9 +42,14 @@ func (l *lock) acquire(ctx context.Context, maxWait time.Duration) (*Lease, erro
 	}
 	start := time.Now()
 	limit := newWaitLimit(start, maxWait)
+	l.client.waiting.Add(1)
 	lease, err := l.attempt(ctx, limit)
 	for errors.Is(err, errStartOver) {
 		lease, err = l.attempt(ctx, limit)
+	}
+	l.client.waiting.Add(-1)
+	if l.explainBusy && errors.Is(err, ErrBusy) {
+		err = l.whoHolds(ctx)
 	}
 
 	event := Event{Kind: EventWait, Names: l.names, Mode: l.mode, Start: start, Err: err}
@@ -54,7 +60,7 @@ func (l *lock) acquire(ctx context.Context, maxWait time.Duration) (*Lease, erro
 	return lease, err
 }
 
-// errStartOver means that a name was lost before the caller got the lease.
+// errStartOver means that a grant was void before the caller got the lease.
 var errStartOver = errors.New("start over")
 
 // attempt returns a lease on all the names, or gives back those that it got.
@@ -65,7 +71,7 @@ func (l *lock) attempt(ctx context.Context, limit waitLimit) (*Lease, error) {
 	}
 	lease := newLease(ctx, l)
 	err := lease.joinOuter()
-	if err == nil {
+	if err == nil && slices.Contains(lease.tickets, nil) {
 		err = l.takeNames(ctx, lease, limit)
 	}
 	if err == nil {
@@ -86,6 +92,15 @@ func (l *lock) attempt(ctx context.Context, limit waitLimit) (*Lease, error) {
 
 // takeNames gets a ticket for each name that the lease lacks, in sorted order.
 func (l *lock) takeNames(ctx context.Context, lease *Lease, limit waitLimit) error {
+	c := l.client
+	if err := c.await(ctx, limit.deadline, c.checkRequired); err != nil {
+		return err
+	}
+	if l.mode == Permit {
+		if err := c.store.checkSemaphores(); err != nil {
+			return err
+		}
+	}
 	if len(l.names) > 1 {
 		limit.lost = lease.ctx.Done()
 	}
@@ -109,6 +124,9 @@ func (l *lock) takeNames(ctx context.Context, lease *Lease, limit waitLimit) err
 		if err != nil {
 			return err
 		}
+	}
+	if c.checkRequired() != nil { // the set-up changed during the wait; the next attempt says how
+		return errStartOver
 	}
 	return nil
 }

@@ -22,6 +22,20 @@ func (c *Client) Break(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
+	return c.breakHolds(ctx, name, holders)
+}
+
+// BreakToken is [Client.Break] for the hold that has this token, as an [Entry]
+// shows it. It spares a later holder, and returns nil if that hold is gone.
+func (c *Client) BreakToken(ctx context.Context, name string, token int64) error {
+	holders, err := c.holdersWith(ctx, name, token)
+	if err != nil {
+		return err
+	}
+	return c.breakHolds(ctx, name, holders)
+}
+
+func (c *Client) breakHolds(ctx context.Context, name string, holders []backend.Entry) (err error) {
 	if slices.ContainsFunc(holders, func(e backend.Entry) bool { return e.Foreign }) {
 		return fmt.Errorf("dlock: %w: another library holds %q and cannot be told; only a forced break removes it", errors.ErrUnsupported, name)
 	}
@@ -54,7 +68,20 @@ func (c *Client) ForceBreak(ctx context.Context, name string) error {
 	return c.store.evict(ctx, holders)
 }
 
-func (c *Client) holders(ctx context.Context, name string) ([]backend.Entry, error) {
-	entries, err := c.queue(ctx, name)
-	return slices.DeleteFunc(entries, func(e backend.Entry) bool { return e.Status == backend.Waiting }), err
+// ForceBreakToken is [Client.ForceBreak] for the hold that has this token, and
+// no later one. It returns nil if that hold is gone.
+func (c *Client) ForceBreakToken(ctx context.Context, name string, token int64) error {
+	holders, err := c.holdersWith(ctx, name, token)
+	if err != nil {
+		return err
+	}
+	return c.store.evict(ctx, holders)
+}
+
+func (c *Client) holdersWith(ctx context.Context, name string, token int64) ([]backend.Entry, error) {
+	if token <= 0 {
+		return nil, fmt.Errorf("dlock: %d is not a token; every hold's is positive", token)
+	}
+	holders, err := c.holders(ctx, name)
+	return slices.DeleteFunc(holders, func(e backend.Entry) bool { return e.Token == 0 || e.Token+c.offset != token }), err
 }

@@ -8,6 +8,7 @@ import (
 // A cohort is the goroutines of one client that want one name with [Cohort].
 // Only the one whose turn it is talks to the server.
 type cohort struct {
+	key  cohortKey
 	turn chan struct{} // full during a turn; a channel serves its senders in order
 
 	// Client.mu guards the rest.
@@ -16,6 +17,9 @@ type cohort struct {
 	left    int     // how many more turns the grant gives
 }
 
+// A cohortKey has the label, because all the turns show that of their one ticket.
+type cohortKey struct{ name, label string }
+
 // takeTurn returns a ticket that holds the name: the cohort's, or a new one.
 func (l *lock) takeTurn(ctx context.Context, limit waitLimit) (*ticket, error) {
 	c, name := l.client, l.names[0]
@@ -23,10 +27,11 @@ func (l *lock) takeTurn(ctx context.Context, limit waitLimit) (*ticket, error) {
 		return l.obtain(ctx, name, limit)
 	}
 	c.mu.Lock()
-	g := c.cohorts[name]
+	key := cohortKey{name, l.label}
+	g := c.cohorts[key]
 	if g == nil {
-		g = &cohort{turn: make(chan struct{}, 1)}
-		c.cohorts[name] = g
+		g = &cohort{key: key, turn: make(chan struct{}, 1)}
+		c.cohorts[key] = g
 	}
 	g.members++
 	c.mu.Unlock()
@@ -39,7 +44,7 @@ func (l *lock) takeTurn(ctx context.Context, limit waitLimit) (*ticket, error) {
 	case <-at(limit.giveUp):
 	}
 	c.mu.Lock()
-	c.leaveCohortLocked(g, name)
+	c.leaveCohortLocked(g)
 	c.mu.Unlock()
 	if err := c.store.interrupted(ctx); err != nil {
 		return nil, err
@@ -62,7 +67,7 @@ func (l *lock) useTurn(ctx context.Context, g *cohort, limit waitLimit) (*ticket
 	defer c.mu.Unlock()
 	if err != nil {
 		<-g.turn
-		c.leaveCohortLocked(g, name)
+		c.leaveCohortLocked(g)
 		return nil, err
 	}
 	t.cohort, g.left = g, l.cohort-1
@@ -76,23 +81,24 @@ func (t *ticket) passOnLocked() bool {
 	if g == nil {
 		return false
 	}
-	keep := g.members > 1 && g.left > 0 && !t.downgraded && t.checkLocked() == nil
+	// A Put that has had no answer could land in the next turn, which has the same token.
+	keep := g.members > 1 && g.left > 0 && !t.downgraded && t.answeredPut == t.lastPut && t.checkLocked() == nil
 	if keep {
 		g.kept = t
 		g.left--
 		t.limit = time.Time{} // MaxHold counts for each turn
 	}
 	<-g.turn
-	t.client.leaveCohortLocked(g, t.Name)
+	t.client.leaveCohortLocked(g)
 	return keep
 }
 
 // leaveCohortLocked removes a grant that was kept for a member who has since left.
-func (c *Client) leaveCohortLocked(g *cohort, name string) {
+func (c *Client) leaveCohortLocked(g *cohort) {
 	if g.members--; g.members > 0 {
 		return
 	}
-	delete(c.cohorts, name)
+	delete(c.cohorts, g.key)
 	if g.kept != nil {
 		g.kept.removeLocked()
 	}

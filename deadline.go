@@ -75,6 +75,17 @@ func (t *ticket) loseNowLocked(cause error) {
 	t.loseLocked(cause, graceEnd)
 }
 
+// loseName is for a test double, which cannot wait for the watchdog.
+func (c *Client) loseName(name string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for t := range c.tickets {
+		if t.held && t.Name == name {
+			t.loseNowLocked(errVanished)
+		}
+	}
+}
+
 // loseLocked ends the hold for good. Its leases may keep the entry until graceEnd.
 func (t *ticket) loseLocked(cause error, graceEnd time.Time) {
 	if t.lost != nil {
@@ -95,7 +106,7 @@ func (l *Lease) loseLocked(cause error, graceEnd time.Time) {
 		return
 	}
 	l.outcome = cause
-	l.cancel(cause)
+	l.endLocked(cause)
 	if l.timer == nil { // nobody holds it yet: lock.attempt sees the context end, and releases
 		return
 	}
@@ -109,4 +120,12 @@ func (l *Lease) loseLocked(cause error, graceEnd time.Time) {
 		defer l.lock.client.mu.Unlock()
 		l.releaseLocked()
 	})
+}
+
+// endLocked ends the lease's context, unless it has ended. A nil cause is an unlock.
+func (l *Lease) endLocked(cause error) {
+	if l.ctx.Err() == nil && !l.granted.IsZero() {
+		l.lock.client.held--
+	}
+	l.cancel(cause)
 }

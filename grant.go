@@ -21,6 +21,14 @@ func newLease(ctx context.Context, of *lock) *Lease {
 // leaseKey finds the lease that a context comes from.
 type leaseKey struct{}
 
+// WithoutLease returns a context for work that outlives a hold. It has the values
+// of ctx, but like [context.WithoutCancel] it does not end with it. Nor does it come
+// from any lease: a call that takes a lock with it waits its turn, where it would
+// have joined the hold or failed with [ErrDeadlock].
+func WithoutLease(ctx context.Context) context.Context {
+	return context.WithValue(context.WithoutCancel(ctx), leaseKey{}, (*Lease)(nil))
+}
+
 // joinOuter shares the holds that the caller's context already has.
 func (l *Lease) joinOuter() error {
 	if l.outer == nil {
@@ -78,6 +86,7 @@ func (l *Lease) begin() error {
 		return errStartOver
 	}
 	l.granted = time.Now()
+	c.held++
 	l.timer = time.AfterFunc(c.ttl, l.expire)
 	if l.lock.maxHold > 0 {
 		limit := l.granted.Add(l.lock.maxHold).Add(c.grace)

@@ -32,16 +32,18 @@ type lock struct {
 	first   int      // the name that Lease.Token speaks of
 	mode    Mode
 	permits int
+	label   string
 
 	maxWait, maxHold time.Duration
 	reentrant        bool
+	explainBusy      bool
 	cohort           int
 
 	err error // why it cannot be taken
 }
 
 func (c *Client) newLock(mode Mode, names ...string) lock {
-	l := lock{client: c, names: names, mode: mode, maxWait: forever}
+	l := lock{client: c, names: names, mode: mode, label: c.owner.Label, maxWait: forever}
 	for i := 0; i < len(names) && l.err == nil; i++ {
 		l.err = checkName(names[i])
 	}

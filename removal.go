@@ -125,6 +125,7 @@ func (r *removal) orphan() {
 		return
 	}
 	c.orphans = append(c.orphans, r)
+	c.unreleased++
 	if !c.sweeping {
 		c.sweeping = true
 		c.store.tasks.run(c.sweep)
@@ -152,6 +153,9 @@ func (c *Client) sweep() {
 			}
 			return nil
 		})
+		c.mu.Lock()
+		c.unreleased -= len(batch)
+		c.mu.Unlock()
 	}
 }
 
@@ -160,7 +164,7 @@ func (c *Client) nextOrphans() (batch []*removal) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if len(c.orphans) == 0 || c.store.connected.Err() != nil {
-		c.orphans, c.sweeping = nil, false
+		c.orphans, c.unreleased, c.sweeping = nil, 0, false
 		return nil
 	}
 	n := min(len(c.orphans), maxSideBySide)

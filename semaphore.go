@@ -19,8 +19,6 @@ func (c *Client) Semaphore(name string, n int, opts ...LockOption) *Semaphore {
 	l.permits = n
 	if n < 1 || n > maxPermits {
 		l.err = fmt.Errorf("dlock: a semaphore has from 1 to %d permits, not %d", maxPermits, n)
-	} else if err := c.store.checkSemaphores(); err != nil {
-		l.err = err
 	}
 	return &Semaphore{l.with(opts)}
 }

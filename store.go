@@ -3,6 +3,7 @@ package dlock
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -22,10 +23,11 @@ const answerTime = time.Second
 // This file has the requests of a ticket's life, which make one attempt each.
 // Those in store_optional.go retry by themselves.
 type store struct {
-	backend backend.Backend
-	ttl     time.Duration
-	events  *eventQueue
-	tasks   tasks
+	backend  backend.Backend // nil, with a ttl of zero, until Client.attach
+	ttl      time.Duration
+	rotating bool // the credentials can change
+	events   *eventQueue
+	tasks    tasks
 
 	accepting, connected context.Context // end when Close begins, and when it lets go of the backend
 	refuse, disconnect   context.CancelFunc
@@ -37,18 +39,20 @@ type store struct {
 	removing  gate
 }
 
-func newStore(b backend.Backend, ttl time.Duration, events *eventQueue) *store {
-	s := &store{backend: b, ttl: ttl, events: events}
+func newStore(events *eventQueue, rotating bool) *store {
+	s := &store{events: events, rotating: rotating}
 	s.accepting, s.refuse = context.WithCancel(context.Background())
 	s.connected, s.disconnect = context.WithCancel(context.Background())
 	s.tasks.pool = warm.New(s.accepting.Done())
 	return s
 }
 
-func (s *store) close() error {
+func (s *store) close() (err error) {
 	s.tasks.drain() // removals get their chance
 	s.disconnect()
-	err := s.backend.Close()
+	if s.backend != nil {
+		err = s.backend.Close()
+	}
 	s.tasks.drain()
 	s.events.close()
 	return err
@@ -63,6 +67,15 @@ func (s *store) interrupted(ctx context.Context) error {
 		return ErrClosed
 	}
 	return nil
+}
+
+// classify takes a refused login for an outage if the credentials can change: in
+// a rotation, the server may have the new password before the client does.
+func (s *store) classify(err error) error {
+	if err != nil && s.rotating && outage.IsBadLogin(err) {
+		return errors.New(err.Error())
+	}
+	return err
 }
 
 func (s *store) info() backend.Info { return s.backend.Info() }
@@ -86,7 +99,7 @@ func (s *store) enqueue(t backend.Ticket, try bool, failures int) (backend.State
 	if err == nil && state.Status == backend.Unknown {
 		err = errNoAnswer
 	}
-	return state, err
+	return state, s.classify(err)
 }
 
 // wait takes the end of ctx for a wake-up, not for a failure.
@@ -98,7 +111,7 @@ func (s *store) wait(ctx context.Context, t backend.Ticket) (backend.State, erro
 			err = nil
 		}
 	}
-	return state, err
+	return state, s.classify(err)
 }
 
 // renew returns a state for every ticket, and an error if any is Unknown.
@@ -106,6 +119,7 @@ func (s *store) renew(tickets []backend.Ticket, limit time.Duration) ([]backend.
 	ctx, cancel := context.WithTimeout(s.accepting, limit)
 	defer cancel()
 	states, err := s.backend.Renew(ctx, tickets)
+	err = s.classify(err)
 	states = append(states, make([]backend.State, max(len(tickets)-len(states), 0))...)
 	for _, state := range states[:len(tickets)] {
 		if state.Status == backend.Unknown {
@@ -118,5 +132,6 @@ func (s *store) renew(tickets []backend.Ticket, limit time.Duration) ([]backend.
 func (s *store) remove(t backend.Ticket) (backend.Status, error) {
 	ctx, cancel := context.WithTimeout(s.connected, s.requestTime(0))
 	defer cancel()
-	return s.backend.Remove(ctx, t)
+	status, err := s.backend.Remove(ctx, t)
+	return status, s.classify(err)
 }

@@ -70,6 +70,71 @@ func (s *store) alter(ctx context.Context, entries []backend.Entry, method func(
 	})
 }
 
+func (s *store) recorder() (backend.Recorder, error) {
+	recorder, ok := s.backend.(backend.Recorder)
+	if !ok {
+		return nil, unsupported("records")
+	}
+	return recorder, nil
+}
+
+func (s *store) put(ctx context.Context, t backend.Ticket, r backend.Record, keep time.Duration) (backend.Status, error) {
+	recorder, err := s.recorder()
+	if err != nil {
+		return backend.Unknown, err
+	}
+	return ask(ctx, s, t.Name, func(ctx context.Context) (backend.Status, error) {
+		status, err := recorder.Put(ctx, t, r, keep)
+		if err == nil && status == backend.Unknown {
+			err = errNoAnswer
+		}
+		return status, err
+	})
+}
+
+func (s *store) get(ctx context.Context, name string) (backend.Record, error) {
+	recorder, err := s.recorder()
+	if err != nil {
+		return backend.Record{}, err
+	}
+	return ask(ctx, s, name, func(ctx context.Context) (backend.Record, error) { return recorder.Get(ctx, name) })
+}
+
+func (s *store) checkWatch() error {
+	if _, ok := s.backend.(backend.Watcher); !ok {
+		return unsupported("Watch")
+	}
+	_, err := s.inspector()
+	return err
+}
+
+// watch follows checkWatch. It returns nil when ctx ends, or an error that
+// retrying cannot cure.
+func (s *store) watch(ctx context.Context, name string, changed func()) error {
+	var failure lastFailure
+	for retry, start := s.backoff(), time.Now(); ctx.Err() == nil; outage.Sleep(ctx, retry.NextBackOff()) {
+		err := s.classify(s.backend.(backend.Watcher).Watch(ctx, name, changed))
+		switch {
+		case err == nil || ctx.Err() != nil:
+		case backend.IsPermanent(err):
+			return outage.Explain(ctx, err)
+		default:
+			s.events.retry(ctx, &failure, Event{Names: []string{name}, Start: start, Err: err})
+		}
+	}
+	return nil
+}
+
+// ping returns [errors.ErrUnsupported] if the backend has no check of its own.
+func (s *store) ping(ctx context.Context, deadline time.Time) error {
+	pinger, ok := s.backend.(backend.Pinger)
+	if !ok {
+		return errors.ErrUnsupported
+	}
+	_, err := askFor(ctx, s, time.Until(deadline), nil, func(ctx context.Context) (struct{}, error) { return struct{}{}, pinger.Ping(ctx) })
+	return err
+}
+
 // names calls yield for each name until it returns false. A listing cannot be
 // resumed, so after a failure it starts again, until it has got no further for
 // outage.Limit.
@@ -87,7 +152,7 @@ func (s *store) names(ctx context.Context, yield func(string) bool) error {
 			if stop := s.interrupted(ctx); stop != nil {
 				return stop
 			}
-			if err = failed; err != nil || !yield(name) {
+			if err = s.classify(failed); err != nil || !yield(name) {
 				break
 			}
 			if seen++; seen > furthest {
@@ -105,14 +170,19 @@ func (s *store) names(ctx context.Context, yield func(string) bool) error {
 	return s.interrupted(ctx)
 }
 
-// ask retries an idempotent request about name for up to outage.Limit. It runs
-// on another goroutine, because a backend may be slow to notice a cancellation.
+// ask retries an idempotent request about name for up to outage.Limit.
 func ask[T any](ctx context.Context, s *store, name string, request func(context.Context) (T, error)) (T, error) {
+	return askFor(ctx, s, outage.Limit, []string{name}, request)
+}
+
+// askFor makes the requests on another goroutine, because a backend may be slow
+// to notice a cancellation.
+func askFor[T any](ctx context.Context, s *store, limit time.Duration, names []string, request func(context.Context) (T, error)) (T, error) {
 	var none T
 	if err := s.interrupted(ctx); err != nil {
 		return none, err
 	}
-	bounded, cancel := context.WithTimeout(s.accepting, outage.Limit)
+	bounded, cancel := context.WithTimeout(s.accepting, limit)
 	defer cancel()
 	var failure lastFailure
 	answer := make(chan T, 1)
@@ -121,7 +191,7 @@ func ask[T any](ctx context.Context, s *store, name string, request func(context
 			attempt, stop := context.WithTimeout(bounded, outage.Limit/2)
 			result, err := request(attempt)
 			stop()
-			switch {
+			switch err = s.classify(err); {
 			case err == nil:
 				answer <- result
 				return
@@ -130,7 +200,7 @@ func ask[T any](ctx context.Context, s *store, name string, request func(context
 				cancel()
 			case bounded.Err() == nil: // an attempt that was cut short says less than the one before it
 				failure.note(err)
-				s.events.retry(ctx, &failure, Event{Names: []string{name}, Start: start, Err: err})
+				s.events.retry(ctx, &failure, Event{Names: names, Start: start, Err: err})
 			}
 		}
 	})

@@ -27,6 +27,8 @@ type ticket struct {
 	lost       error
 	leases     []*Lease
 	cohort     *cohort
+
+	lastPut, answeredPut int64 // the highest Seq that was sent, and that was confirmed
 }
 
 func (c *Client) newTicket(like backend.Ticket) *ticket {

@@ -63,7 +63,7 @@ func (l *Lease) releaseLocked() (removals []*removal) {
 		return nil
 	}
 	l.released = true
-	l.cancel(nil)
+	l.endLocked(nil)
 	if l.timer != nil {
 		l.timer.Stop()
 	}

@@ -43,7 +43,9 @@ func (l *lock) obtain(ctx context.Context, name string, limit waitLimit) (*ticke
 		}
 	}
 
-	w.ticket = c.newTicket(backend.Ticket{Name: name, Mode: l.mode, Permits: l.permits, Owner: c.owner, Since: since})
+	owner := c.owner
+	owner.Label = l.label
+	w.ticket = c.newTicket(backend.Ticket{Name: name, Mode: l.mode, Permits: l.permits, Owner: owner, Since: since})
 	wanted, leave := context.WithCancel(context.Background())
 	defer leave()
 	stopped := make(chan struct{})

@@ -3,7 +3,6 @@ package backend
 import (
 	"context"
 	"errors"
-	"iter"
 	"time"
 )
 
@@ -63,39 +62,13 @@ type Backend interface {
 	Close() error
 }
 
-// Downgrader is a [Backend] that can turn a writer into a reader.
-type Downgrader interface {
-	// Downgrade makes the held ticket t a Read ticket, with its place and its
-	// token, and wakes the readers that this lets in. It reports Held or Gone.
-	// Later calls still describe t as a Write ticket.
-	Downgrade(ctx context.Context, t Ticket) (Status, error)
-}
-
-// Inspector is a [Backend] that can show and break other clients' tickets.
-type Inspector interface {
-	// Queue lists the live entries of a name: holders, then waiters in order.
-	Queue(ctx context.Context, name string) ([]Entry, error)
-
-	// Names streams the names that have entries, in any order, a page at a
-	// time, with a time limit on each. A name may come twice. An error ends
-	// the sequence.
-	Names(ctx context.Context) iter.Seq2[string, error]
-
-	// Revoke marks e, which Queue returned and is not foreign, so that its
-	// owner's Renew reports Revoked. The entry keeps its place and its lease.
-	// It does nothing if e is gone.
-	Revoke(ctx context.Context, e Entry) error
-
-	// Evict deletes e, which Queue returned, and wakes the waiters that this
-	// lets in. It does nothing if e is gone.
-	Evict(ctx context.Context, e Entry) error
-}
-
 // Info describes an open backend.
 type Info struct {
 	// Settings are those in force. TTL is what the server granted.
 	Settings
-	// Guarantees holds only what is known to be true of this set-up.
+	// Guarantees holds only what is known to be true of this set-up, as of now.
+	// After a failover or a change of members, what must be read again moves to
+	// Pending before any grant of the new set-up is reported.
 	Guarantees Guarantees
 	// Pending holds what may yet be known, when more servers have answered.
 	Pending Guarantees

@@ -12,7 +12,9 @@ import (
 
 var (
 	commonParams = []string{"ttl", "grace", "prefix", "token_offset"}
-	tlsParams    = []string{"tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name"}
+	// newerParams may already be a third-party driver's own, and then stay so.
+	newerParams = []string{"require", "password_file"}
+	tlsParams   = []string{"tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name"}
 )
 
 func (u *URL) parseParams(query string) error {
@@ -20,10 +22,7 @@ func (u *URL) parseParams(query string) error {
 	if err != nil { // its text could quote a password
 		return errors.New("a parameter has a ; or a % that must be percent-encoded")
 	}
-	shared := commonParams
-	if u.driver.Port != "" {
-		shared = slices.Concat(commonParams, tlsParams)
-	}
+	shared := u.sharedParams()
 	known := slices.Concat(shared, u.driver.Params)
 
 	u.Params = map[string]string{}
@@ -40,11 +39,42 @@ func (u *URL) parseParams(query string) error {
 		}
 		u.Params[key] = list[0]
 	}
-	if err := errors.Join(u.parseSettings(), u.parseTLS()); err != nil {
+	if err := errors.Join(u.parseSettings(), u.parseTLS(), u.parseRequire(), u.parsePasswordFile()); err != nil {
 		return err
 	}
 	for _, key := range shared {
 		delete(u.Params, key)
+	}
+	return nil
+}
+
+// sharedParams lists the parameters that are parsed here, and not by the driver.
+func (u *URL) sharedParams() []string {
+	shared := slices.Concat(commonParams, newerParams)
+	if u.driver.Port != "" {
+		shared = append(shared, tlsParams...)
+	}
+	return slices.DeleteFunc(shared, func(param string) bool {
+		return slices.Contains(newerParams, param) && slices.Contains(u.driver.Params, param)
+	})
+}
+
+// shared returns a parameter, unless it is absent or the driver's own.
+func (u *URL) shared(param string) (value string, given bool) {
+	value, given = u.Params[param]
+	return strings.TrimSpace(value), given && slices.Contains(u.sharedParams(), param)
+}
+
+func (u *URL) parseRequire() error {
+	text, given := u.shared("require")
+	if !given {
+		return nil
+	}
+	if strings.Trim(text, ",| ") == "" { // as from a variable that is not set
+		return errors.New("require is empty; give guarantees such as consensus, or none")
+	}
+	if err := u.Require.UnmarshalText([]byte(text)); err != nil {
+		return fmt.Errorf("require: %w", err)
 	}
 	return nil
 }

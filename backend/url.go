@@ -23,8 +23,14 @@ type URL struct {
 	// Scheme is in lower case.
 	Scheme string
 	// Hosts are distinct, in lower case, and have a port.
-	Hosts              []string
+	Hosts []string
+	// Username and Password are the login at the time of Open.
 	Username, Password string
+	// Credentials is nil unless the login can change while the backend is open, as
+	// with password_file. [URL.Login] asks it.
+	Credentials func(context.Context) (user, password string, err error)
+	// Require is what the parameter of that name asks for. dlock.Open enforces it.
+	Require Guarantees
 	// Path has no slash at either end. A driver with no use for it refuses it.
 	Path string
 	// Settings are as given, not yet resolved.
@@ -82,7 +88,16 @@ func ParseURL(raw string) (*URL, error) {
 }
 
 // Open opens the backend with the driver of the URL's scheme.
-func (u *URL) Open(ctx context.Context) (Backend, error) { return u.driver.Open(ctx, u) }
+func (u *URL) Open(ctx context.Context) (Backend, error) {
+	current := *u
+	if u.driver.Port != "" {
+		var err error
+		if current.Username, current.Password, err = u.Login(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return u.driver.Open(ctx, &current)
+}
 
 // String returns the scheme and the hosts, which are safe to log.
 func (u *URL) String() string { return u.Scheme + "://" + strings.Join(u.Hosts, ",") }

@@ -17,6 +17,8 @@ type store struct {
 	mu      sync.Mutex
 	queues  map[key][]backend.Ticket // holders, then waiters
 	entries map[string]*entry        // by ticket ID
+	records map[key]*record
+	watches map[key]map[*func()]bool
 	token   int64
 }
 
@@ -33,10 +35,14 @@ type entry struct {
 	key     key
 	settled chan struct{} // closed when the ticket stops waiting
 	lapse   *time.Timer
+	lastPut int64 // the highest Seq that was applied
 }
 
 func newStore() *store {
-	return &store{queues: map[key][]backend.Ticket{}, entries: map[string]*entry{}}
+	return &store{
+		queues: map[key][]backend.Ticket{}, entries: map[string]*entry{},
+		records: map[key]*record{}, watches: map[key]map[*func()]bool{},
+	}
 }
 
 func index(queue []backend.Ticket, id string) int {
@@ -111,8 +117,10 @@ func (s *store) dropLocked(e *entry) {
 	s.admitLocked(e.key)
 }
 
-// admitLocked grants the lock to the waiters that nothing blocks.
+// admitLocked follows a change of the queue, and grants the lock to the waiters
+// that nothing blocks.
 func (s *store) admitLocked(k key) {
+	s.notifyLocked(k)
 	queue := s.queues[k]
 	first := sort.Search(len(queue), func(i int) bool { return s.entries[queue[i].ID].Status == backend.Waiting })
 	for i := first; i < len(queue); i++ {

@@ -1,0 +1,189 @@
+package dlock
+
+import (
+	"context"
+	"errors"
+	"iter"
+	"slices"
+	"time"
+
+	"github.com/dlock/dlock/internal/outage"
+)
+
+const (
+	// A name is read unasked every third of the TTL, or this often if that is sooner.
+	maxRecheck = 5 * time.Second
+	// But a client makes only one such read in this time, however many names it watches.
+	recheckSpacing = 200 * time.Millisecond
+	// readSpacing keeps the watch of a hot name from taking a server's time.
+	readSpacing = 5 * time.Millisecond
+)
+
+// Watch yields the holders of name now, and again whenever they change. It may
+// skip states, but always ends up at the present one. It does not join the queue.
+//
+// It is woken by notification, and waits through an outage. A change that sends
+// none, such as a lapse on Redis, is seen within a third of the TTL or 5 s, or
+// within 0.2 s for each name that the client watches if that is longer.
+//
+// An error ends the sequence: the context's, [ErrClosed], or one that retrying
+// cannot cure.
+func (c *Client) Watch(ctx context.Context, name string) iter.Seq2[[]Entry, error] {
+	return func(yield func([]Entry, error) bool) {
+		if err := c.observe(ctx, name, func(holders []Entry) bool { return yield(holders, nil) }); err != nil {
+			yield(nil, err)
+		}
+	}
+}
+
+// A watch reads one name's holders for all who observe it on this client.
+type watch struct {
+	stale chan struct{} // full if the holders must be read again
+	stop  context.CancelFunc
+
+	// Client.mu guards the rest.
+	observers int
+	next      *reading // has not begun
+}
+
+// A reading is one look at the holders. Its fields are set when done is closed.
+type reading struct {
+	done    chan struct{}
+	holders []Entry
+	err     error
+	next    *reading
+}
+
+func newReading() *reading { return &reading{done: make(chan struct{})} }
+
+func (r *reading) isDone() bool {
+	select {
+	case <-r.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (w *watch) invalidate() {
+	select {
+	case w.stale <- struct{}{}:
+	default:
+	}
+}
+
+// observe calls yield with each new state, until it returns false.
+func (c *Client) observe(ctx context.Context, name string, yield func([]Entry) bool) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	if err := c.await(ctx, time.Time{}, c.checkOpen); err != nil {
+		return err
+	}
+	if err := c.store.checkWatch(); err != nil {
+		return err
+	}
+	w, r := c.joinWatch(name)
+	defer c.leaveWatch(name, w)
+
+	var last []Entry
+	for first := true; ; first = false {
+		select {
+		case <-r.done:
+		case <-ctx.Done():
+		case <-c.store.accepting.Done():
+		}
+		if err := c.store.interrupted(ctx); err != nil {
+			return err
+		}
+		for r.err == nil && r.next.isDone() { // a slow observer skips to the present
+			r = r.next
+		}
+		if r.err != nil {
+			return r.err
+		}
+		holders := r.holders
+		r = r.next
+		if first || !slices.Equal(holders, last) {
+			if last = holders; !yield(slices.Clone(holders)) {
+				return nil
+			}
+		}
+	}
+}
+
+// joinWatch returns the name's watch, and a reading that begins after this call.
+func (c *Client) joinWatch(name string) (*watch, *reading) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	w := c.watches[name]
+	if w == nil {
+		ctx, stop := context.WithCancel(c.store.accepting)
+		w = &watch{stale: make(chan struct{}, 1), stop: stop, next: newReading()}
+		c.watches[name] = w
+		c.store.tasks.run(func() { c.follow(ctx, name, w) })
+	}
+	w.observers++
+	w.invalidate()
+	return w, w.next
+}
+
+func (c *Client) leaveWatch(name string, w *watch) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if w.observers--; w.observers == 0 {
+		c.endWatchLocked(name, w)
+	}
+}
+
+func (c *Client) endWatchLocked(name string, w *watch) {
+	if w.stop(); c.watches[name] == w {
+		delete(c.watches, name)
+	}
+}
+
+// follow completes the watch's readings one after another, until one fails.
+func (c *Client) follow(ctx context.Context, name string, w *watch) {
+	broken := make(chan error, 1)
+	c.store.tasks.run(func() { broken <- c.store.watch(ctx, name, w.invalidate) })
+	for err := error(nil); err == nil; {
+		c.mu.Lock()
+		recheck := max(min(c.ttl/3, maxRecheck), recheckSpacing*time.Duration(len(c.watches)))
+		c.mu.Unlock()
+		select {
+		case <-w.stale:
+		case <-time.After(recheck):
+		case err = <-broken:
+		case <-ctx.Done():
+		}
+
+		c.mu.Lock()
+		r := w.next
+		w.next = newReading()
+		r.next = w.next
+		c.mu.Unlock()
+		began := time.Now()
+		if err == nil {
+			r.holders, err = c.readHolders(ctx, name)
+		}
+		if r.err = err; err != nil {
+			c.mu.Lock()
+			c.endWatchLocked(name, w)
+			r.next.err = err // for one who joined during the read
+			close(r.next.done)
+			c.mu.Unlock()
+		}
+		close(r.done)
+		outage.Sleep(ctx, readSpacing-time.Since(began))
+	}
+}
+
+// readHolders waits through an outage.
+func (c *Client) readHolders(ctx context.Context, name string) ([]Entry, error) {
+	for {
+		found, err := c.holders(ctx, name)
+		if !errors.Is(err, ErrUnavailable) {
+			return c.entries(found), err
+		}
+	}
+}
