@@ -142,7 +142,7 @@ func TestCAS(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		schedule(t, h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == allCPU }))
+		schedule(t.Context(), h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == allCPU }), subtests(t))
 	})
 }
 

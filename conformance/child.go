@@ -19,9 +19,9 @@ const childVar = "DLOCK_CONFORMANCE_CHILD"
 
 var childMainCalled atomic.Bool
 
-// ChildMain lets the suite run the test binary again as a child process, to
-// kill or freeze a real holder. Call it first in TestMain. In a child it never
-// returns; otherwise it returns at once.
+// ChildMain lets the suite run this binary again as a child process, to kill or
+// freeze a real holder. Call it first in TestMain, or in main before [Check]. In
+// a child it never returns; otherwise it returns at once.
 func ChildMain() {
 	childMainCalled.Store(true)
 	if os.Getenv(childVar) == "" {

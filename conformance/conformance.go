@@ -17,13 +17,18 @@
 // not support, something that the [Harness] leaves out, or a backend that serves
 // too few calls at once for it. A case that fails prints the last calls to the
 // backend, with their results and times.
+//
+// A program can run the suite with [Check].
 package conformance
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
+	"regexp"
+	"slices"
 	"testing"
 	"time"
 
@@ -59,6 +64,9 @@ type Harness struct {
 	// Parallel is how many cases run at once, whatever -parallel says. A case
 	// has about three clients. The default is 24.
 	Parallel int
+	// Only chooses the cases whose names it matches, such as
+	// Rule05_ToldFirst/CutOffHolder/Writer. The default is all.
+	Only *regexp.Regexp
 
 	// Count returns the number of keys, nodes or rows under a prefix, leaving
 	// out those whose number has a fixed bound, such as token counters.
@@ -104,7 +112,11 @@ func Run(t *testing.T, h Harness) {
 	if err != nil {
 		t.Fatalf("conformance: %v", err)
 	}
-	schedule(t, h, cases())
+	schedule(t.Context(), h, h.chosen(), subtests(t))
+}
+
+func (h Harness) chosen() []testCase {
+	return slices.DeleteFunc(cases(), func(c testCase) bool { return h.Only != nil && !h.Only.MatchString(c.name) })
 }
 
 // resolve fills in the defaults.
@@ -113,6 +125,9 @@ func (h Harness) resolve() (Harness, error) {
 	h.Parallel = cmp.Or(h.Parallel, 24)
 	if h.TTL < 0 || h.RestartGuard < 0 || h.Parallel < 0 {
 		return h, errors.New("the harness has a negative TTL, RestartGuard or Parallel")
+	}
+	if len(h.chosen()) == 0 {
+		return h, fmt.Errorf("no case has a name that matches %q", h.Only)
 	}
 	if h.URL == "" {
 		if h.Open == nil {

@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"go/build"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -16,6 +17,7 @@ func TestBadHarnessIsRefused(t *testing.T) {
 		"needs a URL or an Open": {},
 		"unknown scheme":         {URL: "nothing://"},
 		"negative":               {URL: "mem://", Parallel: -1},
+		"no case has a name":     {URL: "mem://", Only: regexp.MustCompile("Rule99")},
 	} {
 		if _, err := h.resolve(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)

@@ -15,18 +15,33 @@ import (
 // connect at once would starve the first renewals.
 const pace = 50 * time.Millisecond
 
-// schedule runs cases as subtests of t, each in its turn.
-func schedule(t *testing.T, h Harness, list []testCase) {
+// A runner calls check, which runs the named case, and deals with its verdict.
+type runner func(name string, check func(context.Context) verdict)
+
+// subtests runs each case as a subtest of t.
+func subtests(t *testing.T) runner {
+	return func(name string, check func(context.Context) verdict) {
+		t.Run(name, func(t *testing.T) { check(t.Context()).report(t) })
+	}
+}
+
+// schedule runs cases, each in its turn. It starts none after ctx has ended, and
+// returns when all have cleaned up.
+func schedule(ctx context.Context, h Harness, list []testCase, run runner) {
 	slots := make(chan struct{}, h.Parallel)
 	start := func(group *sync.WaitGroup, c testCase) {
 		slots <- struct{}{}
 		if len(slots) > 1 {
-			awaitSpareCPU()
+			awaitSpareCPU(ctx)
 		}
-		starting, underWay := context.WithTimeout(t.Context(), pace)
+		if ctx.Err() != nil {
+			<-slots
+			return
+		}
+		starting, underWay := context.WithTimeout(ctx, pace)
 		group.Go(func() {
 			defer func() { underWay(); <-slots }()
-			t.Run(c.name, func(t *testing.T) { c.checkAndSignal(t.Context(), h, underWay).report(t) })
+			run(c.name, func(ctx context.Context) verdict { return c.checkAndSignal(ctx, h, underWay) })
 		})
 		<-starting.Done()
 	}
@@ -53,9 +68,9 @@ func schedule(t *testing.T, h Harness, list []testCase) {
 // awaitSpareCPU holds a case back, for up to three seconds, while this process has more
 // work than processors. The cases are then as many as the machine can serve, and a
 // busy one makes the suite slower rather than its round trips longer than a lease.
-func awaitSpareCPU() {
+func awaitSpareCPU(ctx context.Context) {
 	runnable := []metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}
-	for calm, limit := 0, time.Now().Add(3*time.Second); calm < 8 && time.Now().Before(limit); calm++ {
+	for calm, limit := 0, time.Now().Add(3*time.Second); calm < 8 && ctx.Err() == nil && time.Now().Before(limit); calm++ {
 		time.Sleep(2 * time.Millisecond)
 		if metrics.Read(runnable); runnable[0].Value.Uint64() > uint64(runtime.GOMAXPROCS(0)) {
 			calm = -1
