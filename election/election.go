@@ -1,0 +1,122 @@
+// Package election keeps one of several processes the leader, and tells others
+// which one it is.
+//
+// An election is the lock of its name, and a term is one hold of it. The
+// candidate's value is the hold's label, so the leader and its value appear and
+// vanish together, and [dlock.Client.Inspect] and [dlock.Client.Break] work on an
+// election as on any lock.
+//
+// Terms never overlap under a fault that the set-up survives: a leader that is cut
+// off sees its context end a grace period before another can begin. No election can
+// stop a frozen process, so a resource that must never obey two leaders checks
+// [Term.Token].
+package election
+
+import (
+	"context"
+	"errors"
+	"iter"
+
+	"github.com/dlock/dlock"
+)
+
+// ErrNoLeader means that nobody leads just now.
+var ErrNoLeader = errors.New("election: no leader")
+
+var errNoClient = errors.New("election: the client is nil")
+
+// Term is one leader's time in office. The zero Term means that there is no leader.
+type Term struct {
+	// Value is the candidate's address or name: UTF-8 of up to 256 bytes.
+	Value string
+	// Token is the fencing token of the term, above that of every earlier one.
+	Token int64
+}
+
+// Run campaigns, calls lead while it is the leader, and campaigns again after a
+// loss. It waits through outages. The context that lead gets ends before another
+// can lead, and lead must then return within the client's grace period.
+//
+// Run resigns and returns when ctx ends, with the context's error, or when lead
+// returns while it is still the leader, with lead's result. What lead returns after
+// a loss is dropped. Run also returns an error that retrying cannot cure, such as
+// [dlock.ErrClosed]. It never resigns or returns while lead is running.
+func Run(ctx context.Context, c *dlock.Client, name, value string, lead func(context.Context, Term) error) error {
+	switch {
+	case c == nil:
+		return errNoClient
+	case lead == nil:
+		return errors.New("election: Run needs a function")
+	}
+	office := c.Mutex(name, dlock.Label(value))
+	for {
+		var led, lost bool
+		var result error
+		err := dlock.Do(ctx, office, func(ctx context.Context, lease *dlock.Lease) error {
+			result = lead(ctx, Term{Value: value, Token: lease.Token()})
+			led, lost = true, lease.Err() != nil
+			return nil
+		})
+		switch {
+		case !led:
+			return err
+		case ctx.Err() != nil && (lost || result == nil):
+			return ctx.Err()
+		case !lost:
+			return result
+		}
+	}
+}
+
+// Leader returns the present term, or [ErrNoLeader]. The answer can be out of date
+// by the time it arrives, and a leader that has died is named until its lease has
+// run out. To act as the leader, use [Run].
+func Leader(ctx context.Context, c *dlock.Client, name string) (Term, error) {
+	if c == nil {
+		return Term{}, errNoClient
+	}
+	entries, err := c.Inspect(ctx, name)
+	if err != nil {
+		return Term{}, err
+	}
+	if term := termOf(entries); term != (Term{}) {
+		return term, nil
+	}
+	return Term{}, ErrNoLeader
+}
+
+// Observe yields the present term, and then each new one, with the zero Term while
+// there is no leader. It may skip terms, but always ends up at the present one. It
+// does not campaign. Delays, outages and errors are as for [dlock.Client.Watch].
+func Observe(ctx context.Context, c *dlock.Client, name string) iter.Seq2[Term, error] {
+	return func(yield func(Term, error) bool) {
+		if c == nil {
+			yield(Term{}, errNoClient)
+			return
+		}
+		var last *Term
+		for holders, err := range c.Watch(ctx, name) {
+			if err != nil {
+				yield(Term{}, err)
+				return
+			}
+			if term := termOf(holders); last == nil || term != *last {
+				if last = &term; !yield(term, nil) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// termOf finds the leader among a name's entries. Readers and another library's
+// holder keep candidates out, but lead nobody. A leader that has been asked to stop
+// leads until it has.
+func termOf(entries []dlock.Entry) Term {
+	for _, e := range entries {
+		if e.Held && e.Mode == dlock.Write && !e.Foreign {
+			return Term{Value: e.Label, Token: e.Token}
+		}
+	}
+	return Term{}
+}

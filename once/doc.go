@@ -1,0 +1,26 @@
+// Package once runs work once for a key ([Do]), once for a tick of a schedule
+// ([Per]), or once for an HTTP request with an Idempotency-Key ([Handler]).
+//
+// A lock keeps two runs from overlapping, but not one from following the other.
+// This package adds the memory: a record beside the lock, on any backend.
+//
+// # What it gives
+//
+// At most one result is recorded for a key, for as long as the store keeps its
+// data. The work itself can still begin twice, since a worker can die between
+// its effect and its record. The second attempt is told so by [Attempt.Number].
+// Only package fence makes an effect happen exactly once, because there the
+// effect and the key share a transaction.
+//
+// # The protocol
+//
+//  1. Read the record. If it has a result, return it. A replay ends here.
+//  2. Take the key's lock, and read again: the last holder may have finished.
+//  3. Record that one more attempt has begun.
+//  4. Do the work.
+//  5. Record the result, and unlock.
+//
+// The store accepts a record only from the present holder, so a worker that was
+// frozen past its lease cannot replace its successor's result. Step 3 comes
+// before any effect, so no attempt goes uncounted.
+package once
