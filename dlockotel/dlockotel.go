@@ -11,7 +11,12 @@
 //	dlock.release.failures  counter of releases that the server refused
 //	dlock.retries           counter of [dlock.EventRetry], which is rate-limited
 //	dlock.events.dropped    counter of what the others miss because export fell behind
+//	dlock.holders           gauge of leases that are held
+//	dlock.waiters           gauge of calls that are taking a lock
+//	dlock.unreleased        gauge of entries that an outage keeps on the server
+//	dlock.validity.least    gauge, seconds, of the hold that is nearest to its end; absent with no hold
 //
+// The gauges are those of [dlock.Stats], over all the clients of a MeterProvider.
 // A wait's outcome is granted, busy, unavailable, closed, canceled, timeout or
 // error. A hold's is released or lost.
 package dlockotel
@@ -73,7 +78,15 @@ func Observe(opts Options) dlock.Option {
 		retries:         counter("dlock.retries", "{event}", "Reports of a call that met an error and will try again."),
 		dropped:         counter("dlock.events.dropped", "{event}", "Events lost because observers fell behind."),
 	}
-	return dlock.WithObserver(o.observe)
+	return both(dlock.WithObserver(o.observe), dlock.WithMonitor(func(c *dlock.Client) func() { return monitor(opts.MeterProvider, c) }))
+}
+
+// both is generic because the type that an option configures is not exported.
+func both[Option ~func(*Config), Config any](first, second Option) Option {
+	return func(c *Config) {
+		first(c)
+		second(c)
+	}
 }
 
 // handled passes an error to OpenTelemetry's handler: telemetry must not keep a
