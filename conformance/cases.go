@@ -76,6 +76,9 @@ func cases() []testCase {
 		topic("Rule10_Errors", errorCases()),
 		topic("Rule11_Names", nameCases()),
 		topic("Rule12_NothingPilesUp", leakCases(), closeCases()),
+		topic("Rule13_Records", recordCases(), fencedPutCases()),
+		topic("Rule14_Watch", watchCases()),
+		topic("Rule15_Labels", labelCases()),
 		topic("Races", raceCases(), lapseRaceCases()),
 		topic("Progress", networkCases(), loadCases()),
 		topic("Settings", settingCases()),
@@ -85,6 +88,7 @@ func cases() []testCase {
 		topic("Cohort", cohortCases()),
 		topic("Inspect", inspectCases()),
 		topic("Break", breakCases()),
+		topic("Ping", pingCases()),
 		topic("Workload", workloadCases()),
 		topic("Servers", serverCases()),
 	)

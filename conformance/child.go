@@ -47,6 +47,7 @@ const (
 	verbLock   verb = "lock"   // Text names the side
 	verbErr    verb = "err"    // of the lease
 	verbUnlock verb = "unlock" // of the lease
+	verbPut    verb = "put"    // Text is the value
 	verbCount  verb = "count"  // Text names the file
 	// verbRoute goes the other way: the child asks how to reach an address.
 	verbRoute verb = "route"
@@ -126,6 +127,8 @@ func (w *worker) obey(order message, reply *message) (err error) {
 		return w.lease.Err()
 	case verbUnlock:
 		return w.lease.Unlock()
+	case verbPut:
+		return w.lease.Put(ctx, []byte(order.Text), longKeep)
 	case verbCount:
 		for i := 0; i < increments && err == nil; i++ {
 			err = dlock.Do(ctx, w.client.Mutex(lockName), func(context.Context, *dlock.Lease) error {

@@ -86,7 +86,7 @@ func (c testCase) checkAndSignal(ctx context.Context, h Harness, underWay func()
 	e.ctx, e.stop = context.WithCancel(ctx)
 
 	limit := time.Minute + 10*ttl + 2*h.RestartGuard + c.extraTime
-	e.spawn(func() { defer e.stop(); c.run(e) })
+	e.spawn(func() { defer e.stop(); c.run(e); e.eraseRecords() })
 	select {
 	case <-e.ctx.Done():
 	case <-time.After(limit):

@@ -15,6 +15,7 @@ func breakCases() []testCase {
 		testCase{name: "EndsEveryReader", run: breakEndsEveryReader, lapses: true}.only(reader),
 		testCase{name: "ReachesAWaitingMulti", run: breakReachesAWaitingMulti, slow: true}.only(multi),
 		testCase{name: "Forced", run: forceBreak}.on(writer, reader),
+		testCase{name: "ByToken", run: breakByToken, lapses: true}.on(writer, reader),
 		testCase{name: "SparesTheNextHolder", run: breakSparesTheNextHolder, lapses: true}.only(writer),
 	)
 }
@@ -129,4 +130,34 @@ func breakSparesTheNextHolder(e *env) {
 	e.renewed(lease)
 	e.busy(operator.rival())
 	e.unlock(lease)
+}
+
+// The operator saw a hold that has since ended, and then sees the present one.
+func breakByToken(e *env) {
+	e.settings.TokenOffset = 1 << 40 // an operator sees tokens with it, and the store without
+	operator, a := e.inspector(), e.client()
+	breakToken := func(token int64) {
+		e.must(e.bounded(e.lapse(), "BreakToken", func() error { return operator.BreakToken(e.ctx, lockName, token) }), "BreakToken")
+	}
+	seen := func() int64 {
+		entries := operator.inspect()
+		if len(entries) != 1 {
+			e.fatalf("Inspect gives %+v for one holder", entries)
+		}
+		return entries[0].Token
+	}
+	first := e.lock(a.subject())
+	gone := seen()
+	e.unlock(first)
+
+	lease := e.lock(a.writer())
+	breakToken(gone)
+	e.must(operator.ForceBreakToken(e.ctx, lockName, gone), "ForceBreakToken")
+	e.renewed(lease)
+	e.unlock(lease)
+
+	lease = e.lock(a.subject())
+	breakToken(seen())
+	e.lost(lease)
+	e.free(operator)
 }

@@ -67,6 +67,8 @@ func TestMissingFeaturesAreSkippedWithAReason(t *testing.T) {
 	reasons := map[string]string{
 		"Semaphore/": "semaphores", "Downgrade/": "Downgrade", "Break/": "inspection", "Inspect/ListsNames": "inspection",
 		"Rule08_Order/GrantsFollowArrival": "FIFO", "Servers/": "hook",
+		"Rule13_Records/": "does not support", "Rule13_Records/Values": "records",
+		"Rule14_Watch/": "does not support", "Rule14_Watch/Names": "Watch", "Rule15_Labels/": "does not support",
 	}
 	for prefix, reason := range reasons {
 		matching := slices.DeleteFunc(cases(), func(c testCase) bool { return !strings.HasPrefix(c.name, prefix) })

@@ -30,6 +30,12 @@ func (e *env) needProcesses() {
 	}
 }
 
+func (e *env) needFreezing() {
+	if e.needProcesses(); freezeSignal == nil {
+		e.skip("this system cannot freeze a process")
+	}
+}
+
 // process starts a child with an open client. It is killed when the case ends.
 func (e *env) process() *process {
 	self, err := os.Executable()

@@ -78,6 +78,17 @@ func (p *peer) staysGone(t backend.Ticket) {
 	}
 }
 
+// outwait takes a name whose holder has a request kept back. It returns nil if that
+// call holds a lock on the server, which then keeps every rival out.
+func (p *peer) outwait(name string) (lease *dlock.Lease) {
+	e := p.e
+	for began := time.Now(); lease == nil && time.Since(began) < e.lapse(); {
+		e.sleep(settle)
+		lease, _ = e.try(e.ctx, p.Mutex(name))
+	}
+	return lease
+}
+
 // The call has seen its ticket alive. Then the lock passes to a rival, and the
 // rest of the call must neither bring the ticket back nor touch the rival's. The
 // call is late in the lease, so an expiry that it has computed is still to come.
@@ -89,12 +100,7 @@ func lapseDuring(call single) func(*env) {
 		e.atEachRequest(e.ttl()/2, func(p *peer, t backend.Ticket) (func(), func(func())) {
 			p.enqueue(t, backend.Held)
 			return func() { call(e.ctx, p, t) }, func(deliver func()) {
-				// A call may hold a lock on the server, which then keeps the rival out.
-				var lease *dlock.Lease
-				for began := time.Now(); lease == nil && time.Since(began) < e.lapse(); {
-					e.sleep(settle)
-					lease, _ = e.try(e.ctx, judge.Mutex(t.Name))
-				}
+				lease := judge.outwait(t.Name)
 				if deliver(); lease == nil {
 					return
 				}

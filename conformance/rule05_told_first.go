@@ -137,10 +137,7 @@ func deletedWaiter(e *env) {
 }
 
 func frozenHolder(e *env) {
-	e.needProcesses()
-	if freezeSignal == nil {
-		e.skip("this system cannot freeze a process")
-	}
+	e.needFreezing()
 	p, child := e.client(), e.process()
 	token := child.lock()
 	waiter := p.queue(p.rival())

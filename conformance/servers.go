@@ -16,6 +16,7 @@ const hookTime = 2 * time.Minute
 func serverCases() []testCase {
 	return slices.Concat(
 		testCase{name: "Rule08_WatchesDie", run: watchesDie, turn: alone, lapses: true}.only(writer),
+		testCase{name: "Rule14_WatchesDie", run: observersOutliveWatches, turn: alone}.only(writer),
 		testCase{name: "Rule01_MinorityStops", run: minorityStops, turn: alone, extraTime: hookTime}.only(writer),
 		testCase{name: "Rule12_Restart", run: restart, turn: alone, extraTime: hookTime}.only(writer),
 		testCase{name: "Rule12_Wipe", run: wipe, turn: alone, lapses: true, extraTime: hookTime}.only(writer),
@@ -43,10 +44,15 @@ func watchesDie(e *env) {
 
 // upheaval runs a fault under a holder that cannot hear of it. If the backend
 // says that it survives the fault, no rival may get in before the holder's time
-// is up, and tokens keep rising. In any case, every client must work again.
-func upheaval(e *env, holder *peer, survives bool, fault func()) {
+// is up, tokens keep rising, and the holder's record stays. In any case, every
+// client must work again.
+func upheaval(e *env, holder *peer, survives, remembers bool, fault func()) {
 	rival := e.client()
 	old := e.lock(holder.writer())
+	records := holder.hasRecords()
+	if records {
+		e.put(old, "before the fault")
+	}
 	ahead := e.lock(rival.Mutex("queue"))
 	waiter := rival.queue(rival.Mutex("queue"))
 	holder.silence()
@@ -74,6 +80,13 @@ func upheaval(e *env, holder *peer, survives bool, fault func()) {
 	if survives {
 		e.fenced(old.Token(), lease)
 	}
+	if records && remembers {
+		newcomer.gets(lockName, "before the fault", old.Token())
+	}
+	if records {
+		e.put(lease, "after the fault")
+		newcomer.gets(lockName, "after the fault", lease.Token())
+	}
 	e.unlock(lease)
 	holder.works()
 }
@@ -81,7 +94,9 @@ func upheaval(e *env, holder *peer, survives bool, fault func()) {
 func restart(e *env) {
 	e.needHook(e.h.Restart != nil, "Restart")
 	holder := e.client()
-	upheaval(e, holder, e.info.Guarantees.Has(backend.SurvivesRestart), func() {
+	survives := e.info.Guarantees.Has(backend.SurvivesRestart)
+	// A guard survives a restart by outwaiting what the servers have forgotten.
+	upheaval(e, holder, survives, survives && e.h.RestartGuard == 0, func() {
 		e.must(e.h.Restart(e.ctx), "the Restart hook")
 	})
 }
@@ -90,7 +105,7 @@ func minorityStops(e *env) {
 	e.needHook(e.h.StopMinority != nil, "StopMinority")
 	holder := e.client()
 	e.needGuarantee(backend.SurvivesNodeLoss)
-	upheaval(e, holder, true, func() {
+	upheaval(e, holder, true, true, func() {
 		restore, err := e.h.StopMinority(e.ctx)
 		e.must(err, "the StopMinority hook")
 		e.cleanup(func() {

@@ -21,6 +21,7 @@ const (
 	opRenew
 	opRemove
 	opDowngrade
+	opPut
 	opCount
 )
 
@@ -73,35 +74,15 @@ type tap struct {
 	answered [opCount]int
 	failed   [opCount]int
 	status   map[string]backend.Status
-	waited   map[string]string // names, by the IDs of tickets that were told to wait
+	waited   map[string]string         // names, by the IDs of tickets that were told to wait
+	writers  map[string]backend.Ticket // by ID, those that a Put was sent for
 }
 
 func newTap(b backend.Backend, tr *trace, client int) *tap {
 	return &tap{
 		Backend: b, trace: tr, client: client, cross: func(context.Context) error { return nil },
-		status: map[string]backend.Status{}, waited: map[string]string{},
+		status: map[string]backend.Status{}, waited: map[string]string{}, writers: map[string]backend.Ticket{},
 	}
-}
-
-// outside returns the tap with the optional interfaces of its backend, and no others.
-func (t *tap) outside() backend.Backend {
-	inspector, inspects := t.Backend.(backend.Inspector)
-	_, downgrades := t.Backend.(backend.Downgrader)
-	switch {
-	case inspects && downgrades:
-		return struct {
-			downgradingTap
-			backend.Inspector
-		}{downgradingTap{t}, inspector}
-	case inspects:
-		return struct {
-			*tap
-			backend.Inspector
-		}{t, inspector}
-	case downgrades:
-		return downgradingTap{t}
-	}
-	return t
 }
 
 // inject spoils every call of one kind, until f is replaced. Nil is no fault.
@@ -241,10 +222,4 @@ func (t *tap) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.St
 
 func (t *tap) Remove(ctx context.Context, ticket backend.Ticket) (backend.Status, error) {
 	return t.doStatus(ctx, opRemove, "Remove", ticket, t.Backend.Remove)
-}
-
-type downgradingTap struct{ *tap }
-
-func (t downgradingTap) Downgrade(ctx context.Context, ticket backend.Ticket) (backend.Status, error) {
-	return t.doStatus(ctx, opDowngrade, "Downgrade", ticket, t.Backend.(backend.Downgrader).Downgrade)
 }
