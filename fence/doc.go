@@ -1,0 +1,21 @@
+// Package fence keeps a SQL database right when a lock fails.
+//
+// No lease can stop a process that freezes and wakes up believing that it still
+// holds the lock. Only the database can refuse it, in the transaction that has its
+// writes. This package gives two ways to do that, on PostgreSQL, MySQL, MariaDB
+// and SQLite. It imports no driver.
+//
+// [DB.Tx] keeps one row for each lock name, with the highest fencing token that
+// has been there. A writer's transaction locks that row before it does anything
+// else, and keeps it to the end. So the transactions of one name run one at a time
+// and in the order of their tokens, whatever the lock did, and one that comes too
+// late gets [ErrStale].
+//
+// [DB.Once] keeps one row for each idempotency key, and commits it together with
+// the work. Either both are there or neither is, so the work's writes happen
+// exactly once. It needs no lock.
+//
+// Both protect only what goes through the [database/sql.Tx] that they hand out. A
+// call to another system is not rolled back, and may be repeated: when the database
+// reports a deadlock or a serialization failure, the whole transaction runs again.
+package fence
