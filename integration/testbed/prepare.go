@@ -62,6 +62,9 @@ func installServers(ctx context.Context, log io.Writer) error {
 		"libzookeeper-java":       jars + "zookeeper.jar",
 		"libcurator-recipes-java": jars + "curator-recipes.jar",
 		"libfaketime":             "/usr/lib/*/faketime/libfaketimeMT.so.1",
+		"postgresql":              "/usr/lib/postgresql/*/bin/postgres",
+		"mariadb-server-core":     "/usr/sbin/mariadbd",
+		"mariadb-client-core":     "/usr/bin/mariadb",
 	} {
 		if found, _ := filepath.Glob(file); found == nil {
 			missing = append(missing, pkg)

@@ -1,4 +1,4 @@
-// Package testbed runs real Redis, etcd and ZooKeeper servers and injects
+// Package testbed runs real Redis, etcd, ZooKeeper and SQL servers and injects
 // faults into them. They run in containers or, where no engine answers, as
 // local processes. Either way they are reached on loopback, and they end with
 // the process that started them.
@@ -26,6 +26,8 @@ const (
 	Cluster   Kind = "cluster"   // three Redis Cluster masters
 	Etcd      Kind = "etcd"      // one member or three
 	ZooKeeper Kind = "zookeeper" // one member or three
+	Postgres  Kind = "postgres"  // one PostgreSQL, for [Setup.DSN]
+	MariaDB   Kind = "mariadb"   // one MariaDB, likewise
 )
 
 // Names that servers are set up with.
@@ -102,6 +104,10 @@ func (s *Spec) resolve() (server, error) {
 		srv, sizes = etcdServer{}, []int{1, 3}
 	case ZooKeeper:
 		srv, sizes = zooKeeperServer{}, []int{1, 3}
+	case Postgres:
+		srv, sizes = postgresServer{}, []int{1}
+	case MariaDB:
+		srv, sizes = mariaDBServer{}, []int{1}
 	default:
 		return nil, fmt.Errorf("unknown kind %q", s.Kind)
 	}
@@ -110,6 +116,9 @@ func (s *Spec) resolve() (server, error) {
 	}
 	if s.Kind == Etcd && len(s.Config) > 0 {
 		return nil, errors.New("etcd takes Args, not Config")
+	}
+	if (s.Kind == Postgres || s.Kind == MariaDB) && (s.Password || s.TLS || s.Fsync || s.FakeTime || len(s.Config) > 0) {
+		return nil, fmt.Errorf("%s takes only Args", s.Kind)
 	}
 	return srv, nil
 }

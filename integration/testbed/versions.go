@@ -38,10 +38,12 @@ var releases = map[Kind][]release{
 		{"3.8", "bookworm", "java", "3.8."},
 		{"3.9", "trixie", "java", "3.9."},
 	},
+	Postgres: {{"15", "bookworm", "pg_createcluster", "15."}}, // only a sign of the package: the server is on no PATH
+	MariaDB:  {{"10.11", "bookworm", "/usr/sbin/mariadbd", "10.11."}},
 }
 
 func findRelease(kind Kind, name string) (release, error) {
-	if !kind.consensus() {
+	if releases[kind] == nil {
 		kind = Redis
 	}
 	known := releases[kind]

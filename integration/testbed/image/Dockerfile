@@ -28,6 +28,17 @@ RUN if grep -q bookworm /etc/os-release; then \
       && apt-get clean && rm -rf /var/lib/apt/lists/* /tmp/32; \
     fi
 
+# The databases that package fence is tested on. PostgreSQL is only unpacked, because
+# its package would bring in LLVM, for a query compiler that the testbed turns off.
+RUN apt-get update && mkdir /tmp/sql && cd /tmp/sql \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+      -o Dpkg::Options::=--force-unsafe-io -o Dpkg::Use-Pty=0 \
+      mariadb-server-core mariadb-client-core libpq5 libxml2 '^libicu[0-9]+$' tzdata \
+ && apt-get download '^postgresql-[0-9]+$' && dpkg-deb -x postgresql-*.deb . \
+ && mv usr/lib/postgresql /usr/lib && mv usr/share/postgresql /usr/share \
+ && /usr/lib/postgresql/*/bin/postgres --version && mariadbd --version \
+ && apt-get clean && rm -rf /var/lib/apt/lists/* /tmp/sql
+
 # The testbed compiles ./etcd on the host, while the stage above is built.
 FROM debian AS testbed
 COPY etcd-current /usr/local/bin/

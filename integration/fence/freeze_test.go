@@ -1,0 +1,196 @@
+package fence_test
+
+import (
+	"bufio"
+	"context"
+	"crypto/rand"
+	"database/sql"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"os/exec"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/dlock/dlock"
+	"github.com/dlock/dlock/fence"
+	"github.com/dlock/dlock/integration/testbed"
+)
+
+// A worker process checks some balances and is stopped with SIGSTOP until its lease
+// has run out. Another holder debits 50 from each. The worker wakes up and debits 30.
+// One freeze serves every database, and every way to guard the work.
+func TestAWorkerFrozenBetweenItsCheckAndItsWrite(t *testing.T) {
+	t.Parallel()
+	for _, kind := range []testbed.Kind{testbed.Redis, testbed.RedLock, testbed.Etcd, testbed.ZooKeeper} {
+		t.Run(string(kind), func(t *testing.T) {
+			t.Parallel()
+			url := server(t, kind).URL("ttl=2s")
+			var trials []trial
+			for _, d := range databases {
+				for _, g := range []guard{lockAlone, twoTransactions, oneTransaction} {
+					b := newBank(t, d)
+					trials = append(trials, trial{Guard: g, Dialect: d.dialect, DSN: b.dsn, Isolation: d.isolation, bank: b})
+				}
+			}
+			b, name := trials[len(trials)-1].bank, rand.Text()
+			thaw := freezeWorker(b, job{url, name, trials})
+
+			lease := b.hold(b.connect(url).Mutex(name))
+			debited := make([]chan error, len(trials))
+			for i, tr := range trials {
+				debited[i] = make(chan error, 1)
+				go func() { debited[i] <- tr.transact(b.ctx, tr.bank.db, lease, debit(50, nil)) }()
+				if tr.Guard != oneTransaction { // which makes this holder wait for the frozen one
+					b.must(<-debited[i])
+				}
+			}
+
+			for i, outcome := range thaw() {
+				tr := trials[i]
+				want, balance := "done", 70 // the debit of 50 is lost
+				switch tr.Guard {
+				case twoTransactions:
+					want, balance = "stale", 50
+				case oneTransaction:
+					b.must(<-debited[i])
+					balance = 20
+				}
+				if got := tr.bank.number(`SELECT balance FROM accounts WHERE id = 1`); outcome != want || got != balance {
+					t.Errorf("%s, %s: the worker says %q and the balance is %d, want %q and %d", tr.bank.name, tr.Guard, outcome, got, want, balance)
+				}
+			}
+		})
+	}
+}
+
+// A guard is how a worker protects its check and its write.
+type guard string
+
+const (
+	lockAlone       guard = "the lock alone"
+	twoTransactions guard = "a Tx for each"
+	oneTransaction  guard = "one Tx for both"
+)
+
+type job struct {
+	URL, Name string
+	Trials    []trial
+}
+
+type trial struct {
+	Guard     guard
+	Dialect   fence.Dialect
+	DSN       string
+	Isolation sql.IsolationLevel
+	bank      *bank // nil in the worker
+}
+
+func (tr trial) transact(ctx context.Context, db *sql.DB, lease *dlock.Lease, fn func(*sql.Tx) error) error {
+	if tr.Guard != lockAlone {
+		return fence.New(db, tr.Dialect, fence.Isolation(tr.Isolation)).Tx(ctx, lease, fn)
+	}
+	tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: tr.Isolation})
+	if err != nil {
+		return err
+	}
+	if err := fn(tx); err != nil {
+		return errors.Join(err, tx.Rollback())
+	}
+	return tx.Commit()
+}
+
+// work ignores the lease's context, like a worker that had just looked at it.
+func (tr trial) work(lease *dlock.Lease, checked func()) error {
+	ctx := context.Background()
+	db, err := sql.Open(drivers[tr.Dialect], tr.DSN)
+	if err != nil {
+		return err
+	}
+	defer db.Close()
+	if tr.Guard == oneTransaction {
+		return tr.transact(ctx, db, lease, debit(30, checked))
+	}
+	var balance int
+	err = tr.transact(ctx, db, lease, func(tx *sql.Tx) (err error) { balance, err = readBalance(tx, 1); return err })
+	if err != nil {
+		return err
+	}
+	checked()
+	return tr.transact(ctx, db, lease, func(tx *sql.Tx) error { return writeBalance(tx, 1, balance-30) })
+}
+
+const workerEnv = "DLOCK_TEST_FENCE_WORKER"
+
+// freezeWorker returns when the worker has made all its checks, and has been stopped.
+func freezeWorker(b *bank, j job) (thaw func() (outcomes []string)) {
+	text, err := json.Marshal(j)
+	b.must(err)
+	cmd := exec.CommandContext(b.ctx, os.Args[0])
+	cmd.Env, cmd.Stderr = append(os.Environ(), workerEnv+"="+string(text)), os.Stderr
+	in, err1 := cmd.StdinPipe()
+	out, err2 := cmd.StdoutPipe()
+	b.must(errors.Join(err1, err2, cmd.Start()))
+	b.Cleanup(func() { _ = cmd.Wait() }) // the context has ended, and with it the process
+	lines := bufio.NewScanner(out)
+	if !lines.Scan() {
+		b.Fatal("the worker ended before its checks")
+	}
+	b.must(cmd.Process.Signal(syscall.SIGSTOP))
+	return func() (outcomes []string) {
+		b.must(errors.Join(in.Close(), cmd.Process.Signal(syscall.SIGCONT)))
+		for lines.Scan() {
+			outcomes = append(outcomes, lines.Text())
+		}
+		if len(outcomes) != len(j.Trials) {
+			b.Fatalf("the worker gave %d outcomes for %d trials", len(outcomes), len(j.Trials))
+		}
+		return outcomes
+	}
+}
+
+// workerMain prints a line when all trials have made their checks. When its input
+// ends they make their writes, and it prints how each went.
+func workerMain() {
+	check := func(err error) {
+		if err != nil {
+			log.Fatal("worker: ", err)
+		}
+	}
+	var j job
+	check(json.Unmarshal([]byte(os.Getenv(workerEnv)), &j))
+	client, err := dlock.Open(context.Background(), j.URL)
+	check(err)
+	lease, err := client.Mutex(j.Name).Lock(context.Background())
+	check(err)
+
+	checked, resumed := make(chan struct{}), make(chan struct{})
+	results := make([]chan error, len(j.Trials))
+	for i, tr := range j.Trials {
+		results[i] = make(chan error)
+		go func() { results[i] <- tr.work(lease, sync.OnceFunc(func() { checked <- struct{}{}; <-resumed })) }()
+		select {
+		case <-checked:
+		case err := <-results[i]:
+			log.Fatal("worker: before the freeze: ", err)
+		}
+	}
+	fmt.Println("checked")
+	_, err = io.Copy(io.Discard, os.Stdin)
+	check(err)
+	close(resumed)
+	for _, result := range results {
+		switch err := <-result; {
+		case err == nil:
+			fmt.Println("done")
+		case errors.Is(err, fence.ErrStale):
+			fmt.Println("stale")
+		default:
+			fmt.Printf("%q\n", err)
+		}
+	}
+}
