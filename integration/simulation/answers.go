@@ -45,7 +45,7 @@ func (n *node) config() map[string]string {
 // returns "" to leave a command to miniredis. If a backend learns to ask a server
 // something new, add it here.
 func (n *node) answer(c *conn, command string, args []string) string {
-	if len(args) > 0 && slices.Contains([]string{"ACL", "CONFIG", "SCRIPT"}, command) {
+	if len(args) > 0 && slices.Contains([]string{"ACL", "CONFIG", "PUBSUB", "SCRIPT"}, command) {
 		command, args = command+" "+strings.ToUpper(args[0]), args[1:]
 	}
 	switch command {
@@ -93,6 +93,8 @@ func (n *node) answer(c *conn, command string, args []string) string {
 			to.sendLocked(replies, array(bulk("message"), bulk(args[0]), bulk(args[1])))
 		}
 		return integer(len(subscribers))
+	case "PUBSUB NUMSUB":
+		return array(bulk(args[0]), integer(len(n.subscribers[args[0]])))
 	case "PING":
 		if c != nil && len(c.channels) > 0 {
 			return array(bulk("pong"), bulk(strings.Join(args, "")))

@@ -40,6 +40,10 @@ func (k keyspace) side(name string) string {
 
 func (k keyspace) channel() string { return k.prefix + "~wake:" }
 
+// watchChannel has a subscriber while anybody watches a name. The changes of a name
+// are published on this, a colon and its plain key.
+func (k keyspace) watchChannel() string { return k.channel() + "watch" }
+
 // pattern matches the keys under the prefix in a SCAN.
 func (k keyspace) pattern() string {
 	return strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`).Replace(k.prefix) + "*"

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/dlock/dlock/internal/outage"
@@ -33,14 +34,19 @@ func (s *server) listen() {
 			retry.Reset()
 			s.listener.Missed() // and the replies will then tell the waiters to poll
 		}
-		pause := retry.NextBackOff()
-		if _, refused := errors.AsType[redis.Error](err); refused && !isOutage(err) {
-			pause = s.cfg.TTL // rights are seldom granted from one moment to the next
-		}
-		if closed || !outage.Sleep(s.life, pause) {
+		if closed || !outage.Sleep(s.life, s.pauseAfter(err, retry)) {
 			return
 		}
 	}
+}
+
+// pauseAfter is the time between a subscription that ended with err and the next.
+// Rights are seldom granted from one moment to the next, but a password can be.
+func (s *server) pauseAfter(err error, retry backoff.BackOff) time.Duration {
+	if _, refused := errors.AsType[redis.Error](err); refused && !isOutage(err) && !outage.IsBadLogin(classify(err)) {
+		return s.cfg.TTL
+	}
+	return retry.NextBackOff()
 }
 
 func (s *server) subscribe() error {

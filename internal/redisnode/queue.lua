@@ -69,6 +69,7 @@ local function outlast(key, expiry, twin)
 end
 
 local function save(q, t)
+  if t.state ~= 'waiting' then changed(q.key) end
   if t == q.writer then
     call('SET', q.key, encode(t), 'KEEPTTL')
   else
@@ -93,6 +94,7 @@ local function hold(q, t, expiry)
   if t.state == 'waiting' then t.state = 'held' end
   if t.kind == 'write' then
     call('SET', q.key, encode(t), 'PX', until_then(expiry))
+    changed(q.key)
     q.writer = t
   else
     if not q.kind then call('SET', q.key, 'dlock1 shared ' .. t.kind .. ' ' .. q.leases, 'PX', until_then(expiry)) end
@@ -176,6 +178,7 @@ local function find(q, id)
 end
 
 local function drop(q, t)
+  if t.state ~= 'waiting' then changed(q.key) end
   if t == q.writer then
     call('DEL', q.key)
     q.writer, q.kind = nil, nil

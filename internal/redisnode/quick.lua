@@ -10,6 +10,7 @@ local function quick(i)
   if verb == 'remove' then
     if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' or call('EXISTS', leases) == 1 then return end
     call('DEL', key)
+    changed(key)
     return { HELD }
   elseif verb == 'enqueue' or verb == 'try' then
     local record = ARGV[4 * i + 2]
@@ -17,6 +18,7 @@ local function quick(i)
     if not rest or call('EXISTS', key, leases) > 0 or guarded() then return end
     local token = first_token(ARGV[4 * i + 3])
     call('SET', key, 'dlock1 ' .. id .. ' held ' .. token .. string.sub(record, rest), 'PX', ARGV[1])
+    changed(key)
     return { HELD, tonumber(token) }
   end
 end
