@@ -50,9 +50,50 @@ var trials = []trial{
 	{tokenRepeats, "Workload/RandomFaults", "tokens are out of order"},
 }
 
+// So do these, with a casClient that calls its server directly.
+var localCASTrials = []trial{
+	{getCaches, "Rule13_Records/GetSeesPut", `want "hold 0!!"`},
+	{recordIsOnTheLease, "Rule13_Records/OutlivesItsWriter", "gives no record"},
+	{emptyIsNoRecord, "Rule13_Records/Values", `gives no record, want ""`},
+	{valuesAreText, "Rule13_Records/Values", `want "\xff\xfe`},
+	{zeroKeepsForEver, "Rule13_Records/KeepZeroDeletes", "want no record"},
+	{keepRoundsDown, "Rule13_Records/Expires", "is gone after"},
+	{keepsOldExpiry, "Rule13_Records/Expires", "for a record to expire"},
+	{recordsNeverExpire, "Rule13_Records/Expires", "for a record to expire"},
+	{expiredIsOnlyHidden, "Rule13_Records/LeavesNothing", "what is stored to fall back"},
+	{recordNamesFoldCase, "Rule13_Records/Names", `Get of "a" gives "1"`},
+	{recordIgnoresPrefix, "Rule13_Records/PrefixesKeepApart", `gives "ours"`},
+	{recordIsListed, "Rule13_Records/IsNoEntry", "a name that has only a record"},
+	{putIgnoresToken, "Rule13_Records/OnlyTheWriterPuts", "with another token) reported Held"},
+	{waiterPuts, "Rule13_Records/OnlyTheWriterPuts", "by a waiter) reported Held"},
+	{readerPuts, "Rule13_Records/OnlyTheWriterPuts", "by a reader) reported Held"},
+	{putTrustsTheTicket, "Rule13_Records/NotAfterADowngrade", "after a downgrade) reported Held"},
+	{revokedCannotPut, "Rule13_Records/RevokedHolderPuts", "by a revoked holder) reported Gone"},
+	{putComparesTokens, "Rule13_Records/LatePut", "after its hold had ended"},
+	{repeatedPutIsGone, "Rule13_Records/LostReply", "Put: "},
+	{ignoresSeq, "Rule13_Records/PutsKeepTheirOrder", `want "the tenth"`},
+	{seqIsInTheRecord, "Rule13_Records/PutsKeepTheirOrder", `gives "one from before the del`},
+	{watchMissesReleases, "Rule14_Watch/FollowsTheHolders/Writer", "to show the holders []"},
+	{watchComparesIDs, "Rule14_Watch/SeesADowngrade", `to show the holders ["read`},
+	{watchComparesIDs, "Rule14_Watch/SeesABreak", "to show the mark"},
+	{showsTheDead, "Rule14_Watch/SeesALapse", "to show the holders []"},
+	{watchThrottles, "Rule14_Watch/EndsUpAtThePresent", "to show the holders"},
+	{watchEscapesNames, "Rule14_Watch/Names", `Watch of "a " to show`},
+	{watchDiesQuietly, "Servers/Rule14_WatchesDie", "no longer notified"},
+	{oneOwnerForAll, "Rule15_Labels/OneForEachAcquisition", "gives the labels"},
+	{oneOwnerForAll, "Rule15_Labels/ExplainABusyLock", "want the one holder with its label"},
+	{labelIsTrimmed, "Rule15_Labels/AreText", "gives the labels"},
+	{downgradeDropsOwner, "Rule15_Labels/LastAsLongAsTheHold/Downgraded", "gives the labels"},
+	{tokenIsThePlace, "Break/ByToken/Writer", "the lease has ended"},
+	{pingsShareAName, "Ping/DisturbsNobody", "beside others"},
+	{pingLeavesAKey, "Ping/LeavesNothing", "what is stored to fall back"},
+}
+
 // These flaws lie between a request and its reply, or in how a connection is
 // made, so the backend is on the network.
 var casTrials = []trial{
+	{watchDiesQuietly, "Rule14_Watch/RidesOutAnOutage", "no longer notified"},
+	{watchLeaks, "Rule14_Watch/LeavesNothing", "goroutines remain"},
 	{createsBlindly, "Races/Enqueue", "two writers ask for a free name, at request 2"},
 	{enqueueForces, "Races/Enqueue", "was granted while"},
 	{enqueueForces, "Races/Permits", "two ask for the last permit"},
@@ -92,6 +133,13 @@ var casTrials = []trial{
 	{ignoresGrace, "Settings/TTLAndGrace", "grace=500ms is ignored"},
 	{ignoresPrefix, "Rule11_Names/PrefixesKeepApart", "for a grant"},
 	{ignoresOffset, "Rule07_Fencing/TokenOffset", "a write hold has the token"},
+	{outageIsNoRecord, "Rule13_Records/GetInAnOutage", "Get in an outage"},
+	{recordIsOnTheLease, "Rule13_Records/FrozenHolder", `gives no record, want "in time"`},
+	{putChecksThenWrites, "Rule13_Records/LapseDuringPut", `gives "late"`},
+	{putChecksThenWrites, "Rule13_Records/PutIsOvertaken", `gives "the older"`},
+	{watchAnnouncesEarly, "Rule14_Watch/IsInPlaceWhenItSaysSo", "just after its first call"},
+	{watchPolls, "Rule14_Watch/IsQuiet", "while nothing changed"},
+	{pingAsksNothing, "Ping/FollowsAnOutage", "Ping in an outage"},
 }
 
 // These need more than one plain address.
@@ -103,17 +151,23 @@ var casTrialsElsewhere = map[casSetUp][]trial{
 	{addrs: 3}: {
 		{leaksGoroutines, "Rule12_NothingPilesUp/InTheClient", "goroutines remain"},
 		{leaksConnections, "Rule12_NothingPilesUp/InTheClient", "connections remain"},
+		{getAsksOneServer, "Rule13_Records/GetIgnoresAMinority", `gives "old"`},
+		{pingNeedsEveryServer, "Ping/NeedsOnlyAQuorum", "for Ping to succeed"},
 	},
 }
 
 func TestBrokenToysFail(t *testing.T) {
 	t.Setenv("TMPDIR", t.TempDir()) // for the histories of failed workloads
-	for _, tr := range trials {
-		t.Run(string(tr.flaw), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { tr.passes(t, toyHarness(newToyStore(sound))) })
-			synctest.Test(t, func(t *testing.T) { tr.fails(t, toyHarness(newToyStore(tr.flaw))) })
-		})
+	onAFakeClock := func(trials []trial, harness func(flaw) Harness) {
+		for _, tr := range trials {
+			t.Run(string(tr.flaw), func(t *testing.T) {
+				synctest.Test(t, func(t *testing.T) { tr.passes(t, harness(sound)) })
+				synctest.Test(t, func(t *testing.T) { tr.fails(t, harness(tr.flaw)) })
+			})
+		}
 	}
+	onAFakeClock(trials, func(f flaw) Harness { return toyHarness(newToyStore(f)) })
+	onAFakeClock(localCASTrials, localCASHarness)
 }
 
 // The two halves take turns, because together they would starve short leases.
@@ -126,8 +180,10 @@ func TestCAS(t *testing.T) {
 			time.Sleep(3 * pace)
 		}
 		for setUp, trials := range casTrialsElsewhere {
-			start(sound, setUp, trials[0].passes)
-			for _, tr := range trials {
+			for i, tr := range trials {
+				if i == 0 || tr.name != trials[i-1].name {
+					start(sound, setUp, tr.passes)
+				}
 				start(tr.flaw, setUp, tr.fails)
 			}
 		}

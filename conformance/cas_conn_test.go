@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"encoding/json"
 	"net"
+	"sync"
 
 	"github.com/dlock/dlock/backend"
 )
@@ -19,6 +20,8 @@ type casClient struct {
 	idle     chan *casConn
 	life     context.Context // ends at Close, and every connection with it
 	close    context.CancelFunc
+	local    *casServer // if set, it is called in place of the network
+	cache    sync.Map   // what a flaw has remembered
 }
 
 type casConn struct {
@@ -33,7 +36,11 @@ func (c *casConn) hangUp() {
 }
 
 func openCAS(ctx context.Context, u *backend.URL) (backend.Backend, error) {
-	c := &casClient{flaw: flaw(u.Params["flaw"]), url: u, login: u.Username + ":" + u.Password, idle: make(chan *casConn, 32)}
+	return newCASClient(ctx, u, nil)
+}
+
+func newCASClient(ctx context.Context, u *backend.URL, local *casServer) (backend.Backend, error) {
+	c := &casClient{local: local, flaw: flaw(u.Params["flaw"]), url: u, login: u.Username + ":" + u.Password, idle: make(chan *casConn, 32)}
 	given := u.Settings
 	switch c.flaw {
 	case ignoresTTL:
@@ -60,7 +67,11 @@ func openCAS(ctx context.Context, u *backend.URL) (backend.Backend, error) {
 }
 
 func (c *casClient) Info() backend.Info {
-	return backend.Info{Settings: c.settings, Guarantees: backend.FIFO, Semaphores: true}
+	info := backend.Info{Settings: c.settings, Guarantees: backend.FIFO, Semaphores: true}
+	if len(c.url.Hosts) >= 3 { // they all lead to one store
+		info.Guarantees |= backend.SurvivesNodeLoss
+	}
+	return info
 }
 
 func (c *casClient) Close() error {
@@ -68,14 +79,24 @@ func (c *casClient) Close() error {
 	return nil
 }
 
-func (c *casClient) dial(ctx context.Context) (*casConn, error) {
-	raw, err := c.url.Dial(ctx, "tcp", c.url.Hosts[0])
+// dial connects to the first address that it can.
+func (c *casClient) dial(ctx context.Context) (conn *casConn, err error) {
+	for _, addr := range c.url.Hosts {
+		if conn, err = c.dialOnly(ctx, addr); err == nil {
+			break
+		}
+	}
+	return conn, err
+}
+
+func (c *casClient) dialOnly(ctx context.Context, addr string) (*casConn, error) {
+	raw, err := c.url.Dial(ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
 	}
 	conn := raw
 	if config := c.url.TLS.Clone(); config != nil && c.flaw != ignoresTLS {
-		host, _, _ := net.SplitHostPort(c.url.Hosts[0])
+		host, _, _ := net.SplitHostPort(addr)
 		if config.ServerName = cmp.Or(config.ServerName, host); c.flaw == ignoresServerName {
 			config.ServerName = host
 		}
@@ -85,10 +106,26 @@ func (c *casClient) dial(ctx context.Context) (*casConn, error) {
 	return &casConn{conn, json.NewDecoder(conn), context.AfterFunc(c.life, func() { _ = raw.Close() })}, nil
 }
 
+// askOnly sends one request to one address, on a connection of its own.
+func (c *casClient) askOnly(ctx context.Context, addr string, r casRequest) error {
+	conn, err := c.dialOnly(ctx, addr)
+	if err != nil {
+		return err
+	}
+	defer conn.hangUp()
+	if err := json.NewEncoder(conn).Encode(r); err != nil {
+		return err
+	}
+	return conn.in.Decode(new(casReply))
+}
+
 // ask sends one request. After a failure it trusts no idle connection.
 func (c *casClient) ask(ctx context.Context, r casRequest) (reply casReply, err error) {
 	if err := ctx.Err(); err != nil {
 		return reply, err
+	}
+	if c.local != nil {
+		return c.local.do(ctx, r), ctx.Err()
 	}
 	var conn *casConn
 	select {

@@ -14,6 +14,9 @@ func (c *casClient) Queue(ctx context.Context, name string) (entries []backend.E
 	for _, e := range q.entries {
 		state, _ := q.state(e.ticket.ID)
 		e.ticket.Status, e.ticket.Token = state.Status, state.Token
+		if c.flaw == tokenIsThePlace {
+			e.ticket.Token = int64(1 + len(entries))
+		}
 		entries = append(entries, e.ticket)
 	}
 	return entries, err

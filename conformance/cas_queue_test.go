@@ -21,6 +21,7 @@ type casEntry struct {
 	Expires int64
 	TTL     time.Duration
 	Revoked bool
+	Seq     int64 // of its last put
 
 	ticket backend.Entry
 }
@@ -38,6 +39,7 @@ type casQueue struct {
 	entries      []casEntry
 	version, now int64
 	lapsed       int
+	also         *casRequest // is written with it
 }
 
 func (q *casQueue) index(id string) int {
@@ -82,6 +84,8 @@ func (c *casClient) read(ctx context.Context, name string) (*casQueue, error) {
 			expires += int64(c.settings.TTL - e.TTL)
 		case expiresByLongestTTL:
 			expires += int64(max(0, c.settings.TTL-e.TTL))
+		case showsTheDead:
+			expires = never
 		case readsAnyVersion:
 			_ = json.Unmarshal(e.Data, &e.ticket.Ticket)
 		}
@@ -96,14 +100,14 @@ func (c *casClient) read(ctx context.Context, name string) (*casQueue, error) {
 
 // write stores q if the record still has the given version.
 func (c *casClient) write(ctx context.Context, name string, q *casQueue, version int64) (stored bool, err error) {
-	r := casRequest{Op: "put", Key: *c.settings.Prefix + name, casRecord: casRecord{Value: encodeQueue(q.entries), Version: version}}
+	r := casRequest{Op: "put", Key: *c.settings.Prefix + name, casRecord: casRecord{Value: encodeQueue(q.entries), Version: version}, Also: q.also}
 	for _, e := range q.entries {
 		r.Expires = max(r.Expires, e.Expires)
 	}
 	switch c.flaw {
 	case expiresByWritersTTL:
 		r.Expires = q.now + int64(c.settings.TTL)
-	case tryNeverClears, clearsBlindly, expiresByReadersTTL, expiresByLongestTTL: // these leave it to clients to clear the dead
+	case tryNeverClears, clearsBlindly, showsTheDead, expiresByReadersTTL, expiresByLongestTTL: // these leave it to clients to clear the dead
 		r.Expires = never
 	}
 	reply, err := c.ask(ctx, r)

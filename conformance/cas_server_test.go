@@ -25,6 +25,11 @@ type casServer struct {
 	records  map[string]casRecord
 	revision int64
 	watchers map[string]map[chan struct{}]bool // by key
+	cancel   chan struct{}                     // is closed to end every watch
+}
+
+func newCASServer() *casServer {
+	return &casServer{records: map[string]casRecord{}, watchers: map[string]map[chan struct{}]bool{}, cancel: make(chan struct{})}
 }
 
 type casRecord struct {
@@ -43,13 +48,16 @@ type casRequest struct {
 	// waits until the version changes or until Expires.
 	Op, Key, Login string
 	casRecord
+	// Also is a put with no condition, which happens in one step with this one.
+	Also *casRequest
 }
 
 type casReply struct {
 	casRecord
-	Now      int64
-	Conflict bool
-	Keys     []string
+	Now       int64
+	Conflict  bool
+	Cancelled bool // of a watch
+	Keys      []string
 }
 
 func (s *casServer) getLocked(key string) casRecord {
@@ -57,6 +65,31 @@ func (s *casServer) getLocked(key string) casRecord {
 		delete(s.records, key)
 	}
 	return s.records[key]
+}
+
+func (s *casServer) putLocked(r casRequest) {
+	if s.records[r.Key] = (casRecord{r.Value, s.revision, r.Expires}); r.Value == nil {
+		delete(s.records, r.Key)
+	}
+	for changed := range s.watchers[r.Key] {
+		close(changed)
+	}
+	delete(s.watchers, r.Key)
+}
+
+func (s *casServer) count(ctx context.Context, prefix string) (n int, _ error) {
+	for _, space := range []string{"", recordSpace} {
+		n += len(s.do(ctx, casRequest{Op: "list", Key: space + prefix}).Keys)
+	}
+	return n, nil
+}
+
+func (s *casServer) killWatches(context.Context) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	close(s.cancel)
+	s.cancel = make(chan struct{})
+	return nil
 }
 
 func (s *casServer) do(ctx context.Context, r casRequest) (reply casReply) {
@@ -77,13 +110,9 @@ func (s *casServer) do(ctx context.Context, r casRequest) (reply casReply) {
 		reply.Conflict = true
 	case r.Op == "put":
 		s.revision++
-		if s.records[r.Key] = (casRecord{r.Value, s.revision, r.Expires}); r.Value == nil {
-			delete(s.records, r.Key)
+		if s.putLocked(r); r.Also != nil {
+			s.putLocked(*r.Also)
 		}
-		for changed := range s.watchers[r.Key] {
-			close(changed)
-		}
-		delete(s.watchers, r.Key)
 		return casReply{casRecord: casRecord{Version: s.revision}}
 	case r.Op == "watch" && matches:
 		changed := make(chan struct{})
@@ -91,8 +120,11 @@ func (s *casServer) do(ctx context.Context, r casRequest) (reply casReply) {
 			s.watchers[r.Key] = map[chan struct{}]bool{}
 		}
 		s.watchers[r.Key][changed] = true
+		cancel := s.cancel
 		s.mu.Unlock()
 		select {
+		case <-cancel:
+			reply.Cancelled = true
 		case <-changed:
 		case <-time.After(time.Until(time.Unix(0, r.Expires))):
 		case <-ctx.Done():
@@ -119,7 +151,7 @@ func (s *casServer) serve(conn net.Conn) {
 
 // casHarness starts a server, whose clients have the flaw.
 func casHarness(t *testing.T, f flaw, setUp casSetUp) Harness {
-	s := &casServer{records: map[string]casRecord{}, watchers: map[string]map[chan struct{}]bool{}}
+	s := newCASServer()
 	params := url.Values{"flaw": {string(f)}}
 	var secure *tls.Config
 	if setUp.tls {
@@ -153,15 +185,22 @@ func casHarness(t *testing.T, f flaw, setUp casSetUp) Harness {
 		return ctx.Err()
 	}
 	return Harness{
-		URL: "cas://" + strings.Join(addrs, ",") + "?" + params.Encode(),
-		Count: func(ctx context.Context, prefix string) (int, error) {
-			return len(s.do(ctx, casRequest{Op: "list", Key: prefix}).Keys), nil
-		},
+		URL:    "cas://" + strings.Join(addrs, ",") + "?" + params.Encode(),
+		Count:  s.count,
 		Delete: func(ctx context.Context, prefix, name string) error { return put(ctx, prefix+name, nil) },
 		Plant: func(ctx context.Context, prefix, name string, data []byte) error {
 			return put(ctx, prefix+name, encodeQueue([]casEntry{{Data: data, Expires: never, TTL: time.Hour}}))
 		},
 	}
+}
+
+// localCASHarness has no network, so it works on a fake clock.
+func localCASHarness(f flaw) Harness {
+	s := newCASServer()
+	open := func(ctx context.Context, c Config) (backend.Backend, error) {
+		return newCASClient(ctx, &backend.URL{Settings: c.Settings, Params: map[string]string{"flaw": string(f)}}, s)
+	}
+	return Harness{Open: open, Count: s.count, KillWatches: s.killWatches}
 }
 
 // A casSetUp says how a server listens.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/dlock/dlock/backend"
@@ -23,6 +24,13 @@ func (c *casClient) confirmed(q *casQueue, id string, sent time.Time) (backend.S
 
 func (c *casClient) Enqueue(ctx context.Context, t backend.Ticket, try bool) (backend.State, error) {
 	sent := time.Now()
+	switch c.flaw {
+	case oneOwnerForAll:
+		owner, _ := c.cache.LoadOrStore("", t.Owner)
+		t.Owner = owner.(backend.Owner)
+	case labelIsTrimmed:
+		t.Owner.Label = strings.TrimSpace(t.Owner.Label)
+	}
 	fresh := casEntry{Data: t.Encode(), TTL: c.settings.TTL, ticket: backend.Entry{Ticket: t}}
 	if c.flaw == drawsTokenEarly {
 		reply, err := c.ask(ctx, casRequest{Op: "next"})
@@ -146,7 +154,9 @@ func (c *casClient) Remove(ctx context.Context, t backend.Ticket) (status backen
 }
 
 func (c *casClient) Downgrade(ctx context.Context, t backend.Ticket) (backend.Status, error) {
-	t.Mode = backend.Read
+	if t.Mode = backend.Read; c.flaw == downgradeDropsOwner {
+		t.Owner = backend.Owner{}
+	}
 	q, err := c.update(ctx, opDowngrade, t.Name, func(q *casQueue) bool {
 		i := q.index(t.ID)
 		if i >= 0 {

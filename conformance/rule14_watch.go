@@ -252,7 +252,7 @@ func watchRidesOutAnOutage(e *env) {
 // A reading that it makes unasked can show one change promptly, but not two in a row.
 func (o *observer) notified(other *peer) {
 	e := o.e
-	for deadline := time.Now().Add(e.recovery()); ; {
+	for deadline := time.Now().Add(3 * prompt); ; {
 		o.sees(e.recovery())
 		began := time.Now()
 		lease := e.lock(other.writer())
