@@ -11,7 +11,7 @@ import (
 type waitLimit struct {
 	giveUp   time.Time       // from then on, a rival means ErrBusy
 	deadline time.Time       // by then, no answer means ErrUnavailable
-	lost     <-chan struct{} // closed when a name that the call already has is lost
+	building context.Context // that of a lease with several names, which ends if one of them is lost
 }
 
 func newWaitLimit(start time.Time, maxWait time.Duration) waitLimit {
@@ -82,7 +82,7 @@ func (l *lock) attempt(ctx context.Context, limit waitLimit) (*Lease, error) {
 	}
 	if err != nil {
 		c.mu.Lock()
-		removals := lease.releaseLocked()
+		removals := startAll(lease.releaseLocked())
 		c.mu.Unlock()
 		linger(ctx, err, removals...)
 		return nil, err
@@ -102,7 +102,7 @@ func (l *lock) takeNames(ctx context.Context, lease *Lease, limit waitLimit) err
 		}
 	}
 	if len(l.names) > 1 {
-		limit.lost = lease.ctx.Done()
+		limit.building = lease.ctx
 	}
 	for i, name := range l.names {
 		if lease.tickets[i] != nil {

@@ -100,6 +100,6 @@ func (c *Client) leaveCohortLocked(g *cohort) {
 	}
 	delete(c.cohorts, g.key)
 	if g.kept != nil {
-		g.kept.removeLocked()
+		g.kept.removeLocked().start()
 	}
 }

@@ -33,9 +33,9 @@ func (c *Client) trialLock(ctx context.Context, limit waitLimit) error {
 		return err
 	}
 	c.mu.Lock()
-	r := t.removeLocked()
+	r := t.removeLocked().start()
 	c.mu.Unlock()
-	await(ctx, time.Until(limit.deadline), []*removal{r})
+	awaitRemovals(ctx, time.Until(limit.deadline), []*removal{r})
 	_, refusal := r.result()
 	return refusal
 }

@@ -49,7 +49,7 @@ func (m *Multi) TryLock(ctx context.Context) (*Lease, error) { return m.lock.try
 func (l *lock) tryAhead(ctx context.Context, lease *Lease, limit waitLimit) error {
 	try := newWaitLimit(time.Now(), 0)
 	final := !limit.deadline.IsZero() && !limit.deadline.After(try.deadline)
-	if try.lost = limit.lost; final {
+	if try.building = limit.building; final {
 		try.deadline = limit.deadline
 	}
 	var lacking []int
@@ -74,7 +74,7 @@ func (l *lock) tryAhead(ctx context.Context, lease *Lease, limit waitLimit) erro
 			first = lease.add(i, tickets[i])
 		default:
 			l.client.mu.Lock()
-			removals = append(removals, tickets[i].removeLocked())
+			removals = append(removals, tickets[i].removeLocked().start())
 			l.client.mu.Unlock()
 		}
 	}

@@ -113,7 +113,7 @@ func (c *Client) attach(b backend.Backend) error {
 	}
 	if err == nil {
 		c.ttl, c.grace, c.offset = settings.TTL, settings.GracePeriod(), settings.TokenOffset
-		c.store.backend, c.store.ttl = b, c.ttl
+		c.store.attach(b, c.ttl)
 		c.nextRound, c.roundTimer = time.Now().Add(c.ttl/3), time.NewTimer(c.ttl/3)
 		c.store.tasks.run(c.watchdog)
 		close(c.opened)
@@ -154,14 +154,7 @@ func (c *Client) keepOpening(open func(context.Context) (backend.Backend, error)
 	}
 }
 
-func (c *Client) isOpen() bool {
-	select {
-	case <-c.opened:
-		return true
-	default:
-		return false
-	}
-}
+func (c *Client) isOpen() bool { return isClosed(c.opened) }
 
 // checkOpen returns why the backend is not open yet, or nil.
 func (c *Client) checkOpen() error {

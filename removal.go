@@ -13,7 +13,7 @@ import (
 )
 
 // A removal takes one ticket off the server, through an outage too. For its first
-// second, while a caller may wait for it, it has a goroutine of its own. Then it
+// second, while a caller may wait for it, it is tried by itself. Then it
 // is an orphan, and one sweep retries them all.
 type removal struct {
 	ticket    *ticket
@@ -30,22 +30,61 @@ type removal struct {
 	refusal error
 }
 
+// removeLocked returns a removal that the caller must start. Close waits for it
+// from now on.
 func (t *ticket) removeLocked() *removal {
 	c := t.client
 	delete(c.tickets, t)
-	r := &removal{ticket: t, confirmed: t.held || !t.until.IsZero(), begun: time.Now(), done: make(chan struct{})}
-	if c.store.connected.Err() != nil {
+	c.store.tasks.add(1)
+	return &removal{ticket: t, confirmed: t.held || !t.until.IsZero(), begun: time.Now(), done: make(chan struct{})}
+}
+
+// start does not block, and takes no lock.
+func (r *removal) start() *removal {
+	if s := r.ticket.client.store; s.connected.Err() != nil {
 		r.end(false, nil)
+		s.tasks.add(-1)
 	} else {
-		c.store.tasks.run(r.run)
+		s.tasks.pool.Go(r.run)
 	}
 	return r
+}
+
+func startAll(removals []*removal) []*removal {
+	for _, r := range removals {
+		r.start()
+	}
+	return removals
+}
+
+// startHere is like start, but spares the first attempt a goroutine if the backend
+// allows it. It may do I/O.
+func (r *removal) startHere() {
+	s := r.ticket.client.store
+	if s.async == nil || s.connected.Err() != nil || s.removing.join(&r.pass) != nil {
+		r.pass.leave(false)
+		r.start()
+		return
+	}
+	r.attempts.Add(1)
+	s.async.BeginRemove(&r.ticket.Ticket, s.requestTime(0), r)
+}
+
+// Answer ends the attempt of startHere. It can come from any goroutine.
+func (r *removal) Answer(state backend.State, err error) {
+	s := r.ticket.client.store
+	if r.pass.leave(err == nil); r.settle(state.Status, s.classify(err)) {
+		s.tasks.add(-1)
+	} else {
+		r.start()
+	}
 }
 
 // run makes its second attempt with no pause: the usual failure is an idle
 // connection that was cut, and the next one works.
 func (r *removal) run() {
 	s := r.ticket.client.store
+	defer s.tasks.add(-1)
 	for retry, pause := s.backoff(), time.Duration(0); !r.attempt(&r.pass); pause = retry.NextBackOff() {
 		if time.Since(r.begun)+pause >= answerTime || !outage.Sleep(s.connected, pause) {
 			r.orphan()
@@ -78,6 +117,12 @@ func (r *removal) attempt(p *pass) bool {
 	r.attempts.Add(1)
 	status, err := s.remove(t.Ticket)
 	p.leave(err == nil)
+	return r.settle(status, err)
+}
+
+// settle takes in an attempt's result, and reports whether it was the last.
+func (r *removal) settle(status backend.Status, err error) bool {
+	t, s := r.ticket, r.ticket.client.store
 	if err != nil && !backend.IsPermanent(err) {
 		if r.confirmed {
 			s.events.retry(s.connected, &r.failure, Event{Names: []string{t.Name}, Mode: t.Mode, Start: r.begun, Err: err})
@@ -107,12 +152,10 @@ func (r *removal) end(gone bool, refusal error) {
 
 // result returns what is known so far.
 func (r *removal) result() (gone bool, refusal error) {
-	select {
-	case <-r.done:
-		return r.gone, r.refusal
-	default:
+	if !isClosed(r.done) {
 		return false, nil
 	}
+	return r.gone, r.refusal
 }
 
 // orphan leaves r to the sweep. A ticket that has surely expired is forgotten,
@@ -172,9 +215,9 @@ func (c *Client) nextOrphans() (batch []*removal) {
 	return batch
 }
 
-// await waits up to d for removals, and reports whether all are done.
-func await(ctx context.Context, d time.Duration, removals []*removal) bool {
-	if len(removals) == 0 {
+// awaitRemovals waits up to d for removals, and reports whether all are done.
+func awaitRemovals(ctx context.Context, d time.Duration, removals []*removal) bool {
+	if len(removals) == 0 || len(removals) == 1 && isClosed(removals[0].done) {
 		return true
 	}
 	timeout := time.NewTimer(d)
@@ -195,8 +238,8 @@ func await(ctx context.Context, d time.Duration, removals []*removal) bool {
 // network the caller's next call does not meet the ticket of its last.
 func linger(ctx context.Context, cause error, removals ...*removal) {
 	if errors.Is(cause, ErrBusy) {
-		await(ctx, answerTime, removals)
+		awaitRemovals(ctx, answerTime, removals)
 	} else {
-		await(context.WithoutCancel(ctx), 50*time.Millisecond, removals)
+		awaitRemovals(context.WithoutCancel(ctx), 50*time.Millisecond, removals)
 	}
 }

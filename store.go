@@ -9,6 +9,7 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/ability"
 	"github.com/dlock/dlock/internal/outage"
 	"github.com/dlock/dlock/internal/warm"
 )
@@ -23,7 +24,9 @@ const answerTime = time.Second
 // This file has the requests of a ticket's life, which make one attempt each.
 // Those in store_optional.go retry by themselves.
 type store struct {
-	backend  backend.Backend // nil, with a ttl of zero, until Client.attach
+	backend  backend.Backend // nil, with a ttl of zero, until attach
+	async    ability.Async   // the same, if it is one
+	prompt   bool            // it is an ability.Prompt
 	ttl      time.Duration
 	rotating bool // the credentials can change
 	events   *eventQueue
@@ -45,6 +48,12 @@ func newStore(events *eventQueue, rotating bool) *store {
 	s.connected, s.disconnect = context.WithCancel(context.Background())
 	s.tasks.pool = warm.New(s.accepting.Done())
 	return s
+}
+
+func (s *store) attach(b backend.Backend, ttl time.Duration) {
+	s.backend, s.ttl = b, ttl
+	s.async, _ = b.(ability.Async)
+	_, s.prompt = b.(ability.Prompt)
 }
 
 func (s *store) close() (err error) {
@@ -90,28 +99,51 @@ func (s *store) requestTime(failures int) time.Duration {
 	return min(first<<min(failures, 3), max(s.ttl, first), outage.Limit)
 }
 
-// enqueue takes no caller's context: a request that is cut short has an unknown
+// The methods that begin a request give its outcome to an Answerer, perhaps before
+// they return. The error has yet to be classified.
+
+// beginEnqueue takes no caller's context: a request that is cut short has an unknown
 // outcome, and could land after its own clean-up.
-func (s *store) enqueue(t backend.Ticket, try bool, failures int) (backend.State, error) {
-	ctx, cancel := context.WithTimeout(s.connected, s.requestTime(failures))
-	defer cancel()
-	state, err := s.backend.Enqueue(ctx, t, try)
-	if err == nil && state.Status == backend.Unknown {
-		err = errNoAnswer
+func (s *store) beginEnqueue(t *backend.Ticket, try bool, failures int, to ability.Answerer) {
+	limit := s.requestTime(failures)
+	if s.async != nil {
+		s.async.BeginEnqueue(t, try, limit, to)
+		return
 	}
-	return state, s.classify(err)
+	s.tasks.run(func() {
+		ctx, cancel := context.WithTimeout(s.connected, limit)
+		defer cancel()
+		to.Answer(s.backend.Enqueue(ctx, *t, try))
+	})
+}
+
+// beginWait needs a ctx that ends when the caller must leave, because it blocks if
+// the backend is known to return at once then.
+func (s *store) beginWait(ctx context.Context, t *backend.Ticket, to ability.Answerer) {
+	if s.prompt {
+		to.Answer(s.wait(ctx, t))
+	} else {
+		s.tasks.run(func() { to.Answer(s.wait(ctx, t)) })
+	}
 }
 
 // wait takes the end of ctx for a wake-up, not for a failure.
-func (s *store) wait(ctx context.Context, t backend.Ticket) (backend.State, error) {
-	state, err := s.backend.Wait(ctx, t)
+func (s *store) wait(ctx context.Context, t *backend.Ticket) (backend.State, error) {
+	state, err := s.backend.Wait(ctx, *t)
 	if err != nil {
 		state = backend.State{}
 		if ctx.Err() != nil {
 			err = nil
 		}
 	}
-	return state, s.classify(err)
+	return state, err
+}
+
+func (s *store) beginRenew(t *backend.Ticket, failures int, to ability.Answerer) {
+	s.tasks.run(func() {
+		states, err := s.renew([]backend.Ticket{*t}, s.requestTime(failures))
+		to.Answer(states[0], err)
+	})
 }
 
 // renew returns a state for every ticket, and an error if any is Unknown.

@@ -77,3 +77,12 @@ func sideBySide[T any](items []T, fn func(T) error) error {
 	}
 	return nil
 }
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}

@@ -26,11 +26,16 @@ func (l *Lease) Unlock() error {
 	c.mu.Unlock()
 
 	ended := time.Now()
-	if !await(context.Background(), answerTime/2, removals) {
+	if len(removals) == 1 {
+		removals[0].startHere()
+	} else {
+		startAll(removals)
+	}
+	if !awaitRemovals(context.Background(), answerTime/2, removals) {
 		for _, r := range removals {
 			r.hedge()
 		}
-		await(context.Background(), answerTime/2, removals)
+		awaitRemovals(context.Background(), answerTime/2, removals)
 	}
 	if !sound {
 		return outcome
@@ -56,8 +61,8 @@ func (l *Lease) Unlock() error {
 	return outcome
 }
 
-// releaseLocked lets go of the tickets, and removes those that no other lease
-// shares and no cohort keeps.
+// releaseLocked lets go of the tickets. It returns the removals, which the caller
+// must start, of those that no other lease shares and no cohort keeps.
 func (l *Lease) releaseLocked() (removals []*removal) {
 	if l.released {
 		return nil

@@ -11,118 +11,92 @@ import (
 	"github.com/dlock/dlock/internal/outage"
 )
 
-// A waiter takes one name from a first request to a grant. It talks to the
-// server on a goroutine of its own, so that the caller can leave whatever the
-// network does, and the clean-up can still follow the last request.
+// A waiter takes one name from a first request to a grant, on its caller's
+// goroutine. It only begins each request and awaits the answer. So the caller can
+// leave whatever the network does, and the clean-up can still follow the request.
 type waiter struct {
 	client *Client
 	caller context.Context
 	waitLimit
+	left    error // why the caller must leave, once it must
 	failure lastFailure
 
-	// The rest belongs to that goroutine while it runs.
-	pass     pass
-	ticket   *ticket
-	stored   bool // the ticket may be on the server
-	failures int  // requests that have failed in a row
-	futile   int  // quick wake-ups in a row that brought no grant
-	pauses   *backoff.ExponentialBackOff
-	outcome  error
+	pass            pass
+	ticket          *ticket
+	stored          bool // the ticket may be on the server
+	failures        int  // requests that have failed in a row
+	futile          int  // quick wake-ups in a row that brought no grant
+	retries, pauses *backoff.ExponentialBackOff
+
+	// At most one request is in flight. Its answer is in the last two fields once
+	// answered has been received from.
+	inFlight bool
+	answered chan struct{}
+	state    backend.State
+	err      error
 }
 
 // obtain returns a ticket that holds name.
 func (l *lock) obtain(ctx context.Context, name string, limit waitLimit) (*ticket, error) {
-	c, s, since := l.client, l.client.store, time.Now()
+	c, since := l.client, time.Now()
 	w := &waiter{client: c, caller: ctx, waitLimit: limit}
-
-	// A crowd waits here, where a call has no ticket and no second goroutine yet.
-	if turn := s.newcomers.join(&w.pass); turn != nil {
-		if err := w.await(turn); err != nil {
-			w.pass.leave(false)
-			return nil, err
-		}
+	if w.enter(&c.store.newcomers); w.left == nil { // a crowd waits here, where a call has no ticket yet
+		owner := c.owner
+		owner.Label = l.label
+		w.ticket = c.newTicket(backend.Ticket{Name: name, Mode: l.mode, Permits: l.permits, Owner: owner, Since: since})
+		w.answered = make(chan struct{}, 1)
 	}
-
-	owner := c.owner
-	owner.Label = l.label
-	w.ticket = c.newTicket(backend.Ticket{Name: name, Mode: l.mode, Permits: l.permits, Owner: owner, Since: since})
-	wanted, leave := context.WithCancel(context.Background())
-	defer leave()
-	stopped := make(chan struct{})
-	s.tasks.run(func() {
-		defer close(stopped)
-		w.outcome = w.run(wanted)
-	})
-	err := w.await(stopped)
+	err := w.run()
 	if err == nil {
-		if err = w.outcome; err == nil {
-			return w.ticket, nil
-		}
+		return w.ticket, nil
 	}
-
-	// The goroutine may be getting a grant right now. That ticket is removed too.
-	leave()
-	removed := make(chan struct{})
-	s.tasks.run(func() {
-		defer close(removed)
-		<-stopped
-		if r := w.discard(); r != nil {
-			<-r.done
-		}
-	})
-	linger(ctx, err, &removal{done: removed})
+	if r := w.leave(); r != nil {
+		linger(ctx, err, r)
+	}
 	return nil, err
 }
 
-// await blocks the caller until done is closed, or returns why it must leave.
-func (w *waiter) await(done <-chan struct{}) error {
-	select {
-	case <-done:
-		return nil
-	case <-w.caller.Done():
-	case <-at(w.deadline):
-	case <-w.lost:
-		return errStartOver
-	case <-w.client.store.accepting.Done():
-		return ErrClosed
-	}
-	return w.failure.explain(w.caller)
-}
-
-// run asks until the ticket holds. Its context ends when the caller leaves.
-func (w *waiter) run(ctx context.Context) error {
+// run asks until the ticket holds, or the caller must leave.
+func (w *waiter) run() error {
 	s := w.client.store
-	defer w.pass.leave(false)
-	for retry := s.backoff(); s.interrupted(ctx) == nil; {
-		held, err := w.step(ctx)
+	for !w.mustLeave() {
+		held, err := w.step()
 		switch {
 		case held:
 			return nil
+		case w.left != nil:
 		case err == nil:
 			w.failure.clear()
-			w.failures = 0
-			retry.Reset()
-			s.returning.enter(ctx, &w.pass)
+			w.failures, w.retries = 0, nil
+			w.enter(&s.returning)
 		case err == ErrBusy: //nolint:errorlint // only step's own verdict counts, not a backend's error
 			return err
 		case backend.IsPermanent(err):
-			return outage.Explain(ctx, err)
-		case s.interrupted(ctx) == nil:
+			return outage.Explain(w.caller, err)
+		case s.interrupted(w.caller) == nil:
 			w.failure.note(err)
 			w.failures++
 			s.events.retry(w.caller, &w.failure, Event{Names: []string{w.ticket.Name}, Mode: w.ticket.Mode, Start: w.ticket.Since, Err: err})
-			outage.Sleep(ctx, retry.NextBackOff())
-			s.retrying.enter(ctx, &w.pass)
+			w.retries = cmp.Or(w.retries, s.backoff())
+			w.sleep(w.retries.NextBackOff())
+			w.enter(&s.retrying)
 		}
 	}
-	return ErrClosed // or the caller has left, and reads no result
+	return w.left
 }
 
 // step asks the server once, and waits for a wake-up if there is a rival.
-func (w *waiter) step(ctx context.Context) (held bool, err error) {
+func (w *waiter) step() (held bool, err error) {
 	try, fresh := w.over(), !w.stored
 	w.stored = true
-	state, err := w.client.store.enqueue(w.ticket.Ticket, try, w.failures)
+	w.client.store.beginEnqueue(&w.ticket.Ticket, try, w.failures, w)
+	state, err := w.answer()
+	if w.inFlight {
+		return false, err
+	}
+	if err == nil && state.Status == backend.Unknown {
+		err = errNoAnswer
+	}
 	w.pass.leave(err == nil)
 
 	switch {
@@ -133,46 +107,59 @@ func (w *waiter) step(ctx context.Context) (held bool, err error) {
 		return false, ErrBusy
 	case state.Status == backend.Gone || state.Status == backend.Revoked:
 		w.startOver()
-		w.pace(ctx, 0)
+		w.sleep(w.pace(0))
 		return false, nil
 	case state.Status == backend.Waiting && try:
 		return false, ErrBusy
 	case state.Status == backend.Waiting:
-		if state, err = w.wait(ctx, state); state.Status != backend.Held {
+		if state, err = w.wait(state); state.Status != backend.Held {
 			return false, err
 		}
 	}
 	return w.accept(state)
 }
 
-// wait blocks until the backend, the watchdog or the clock gives cause to ask again.
-func (w *waiter) wait(ctx context.Context, queued backend.State) (backend.State, error) {
-	ctx, wake := context.WithCancel(ctx)
+// wait blocks until the backend, the watchdog or the clock gives cause to ask again,
+// or the caller must leave.
+func (w *waiter) wait(queued backend.State) (backend.State, error) {
+	// The caller's values stay out: a database client would send some to its server.
+	ctx, wake := context.WithCancel(context.Background())
 	defer wake()
+	defer context.AfterFunc(w.caller, wake)()
+	if w.building != nil {
+		defer context.AfterFunc(w.building, wake)()
+	}
 	if !w.giveUp.IsZero() {
 		defer time.AfterFunc(time.Until(w.giveUp), wake).Stop()
 	}
 	w.failure.clear()
-	w.ticket.park(queued, wake)
+	if w.ticket.park(queued, wake); w.mustLeave() { // Close wakes only those that are parked
+		return backend.State{}, w.left
+	}
+
 	began := time.Now()
-	state, err := w.client.store.wait(ctx, w.ticket.Ticket)
+	w.client.store.beginWait(ctx, &w.ticket.Ticket, w)
+	state, err := w.answer()
 	if err == nil && state.Status != backend.Held {
-		w.pace(ctx, time.Since(began))
+		if pause := w.pace(time.Since(began)); pause > 0 {
+			outage.Sleep(ctx, pause)
+		}
 	}
 	return state, err
 }
 
-// pace keeps a waiter from spinning on a backend that wakes it without cause.
-// The first few wake-ups are free, because a queue that moves fast has them too.
-func (w *waiter) pace(ctx context.Context, waited time.Duration) {
+// pace returns a pause that keeps a waiter from spinning on a backend that wakes it
+// without cause. The first few wake-ups are free: a queue that moves fast has them too.
+func (w *waiter) pace(waited time.Duration) time.Duration {
 	const quick, free = 25 * time.Millisecond, 8
 	if w.futile++; waited >= quick {
 		w.futile, w.pauses = 0, nil
 	}
-	if w.futile > free {
-		w.pauses = cmp.Or(w.pauses, w.client.store.backoff())
-		outage.Sleep(ctx, w.pauses.NextBackOff())
+	if w.futile <= free {
+		return 0
 	}
+	w.pauses = cmp.Or(w.pauses, w.client.store.backoff())
+	return w.pauses.NextBackOff()
 }
 
 // accept makes the ticket a hold. A grant with little validity left, as after a
@@ -182,8 +169,12 @@ func (w *waiter) accept(grant backend.State) (held bool, err error) {
 	if t.grant(grant, (c.ttl-c.grace)/4) {
 		return true, nil
 	}
-	states, err := c.store.renew([]backend.Ticket{t.Ticket}, c.store.requestTime(w.failures))
-	if renewed := states[0]; renewed.Status != backend.Unknown {
+	c.store.beginRenew(&t.Ticket, w.failures, w)
+	renewed, err := w.answer()
+	if w.inFlight {
+		return false, err
+	}
+	if renewed.Status != backend.Unknown {
 		if renewed.Status != backend.Held || renewed.Token != grant.Token {
 			return false, errStaleGrant
 		}
@@ -209,5 +200,5 @@ func (w *waiter) discard() *removal {
 	}
 	w.client.mu.Lock()
 	defer w.client.mu.Unlock()
-	return w.ticket.removeLocked()
+	return w.ticket.removeLocked().start()
 }

@@ -56,15 +56,6 @@ type reading struct {
 
 func newReading() *reading { return &reading{done: make(chan struct{})} }
 
-func (r *reading) isDone() bool {
-	select {
-	case <-r.done:
-		return true
-	default:
-		return false
-	}
-}
-
 func (w *watch) invalidate() {
 	select {
 	case w.stale <- struct{}{}:
@@ -96,7 +87,7 @@ func (c *Client) observe(ctx context.Context, name string, yield func([]Entry) b
 		if err := c.store.interrupted(ctx); err != nil {
 			return err
 		}
-		for r.err == nil && r.next.isDone() { // a slow observer skips to the present
+		for r.err == nil && isClosed(r.next.done) { // a slow observer skips to the present
 			r = r.next
 		}
 		if r.err != nil {
