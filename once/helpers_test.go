@@ -1,0 +1,121 @@
+package once_test
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/dlock/dlock"
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/memory"
+	"github.com/dlock/dlock/once"
+)
+
+func TestMain(m *testing.M) {
+	_ = flag.Set("rapid.seed", "1") // the command line can still override it
+	goleak.VerifyTestMain(m)
+}
+
+// A host is a client of the bubble's store, on a link that counts and can fail.
+type host struct {
+	*dlock.Client
+	link *link
+}
+
+type link struct {
+	backend.Backend
+	down, putsFail       atomic.Bool
+	gets, puts, enqueues atomic.Int64
+}
+
+var errDown = errors.New("the link is down")
+
+func (l *link) Enqueue(ctx context.Context, t backend.Ticket, try bool) (backend.State, error) {
+	if l.enqueues.Add(1); l.down.Load() {
+		return backend.State{}, errDown
+	}
+	return l.Backend.Enqueue(ctx, t, try)
+}
+
+func (l *link) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.State, error) {
+	if l.down.Load() {
+		return nil, errDown
+	}
+	return l.Backend.Renew(ctx, tickets)
+}
+
+func (l *link) Remove(ctx context.Context, t backend.Ticket) (backend.Status, error) {
+	if l.down.Load() {
+		return backend.Unknown, errDown
+	}
+	return l.Backend.Remove(ctx, t)
+}
+
+func (l *link) Put(ctx context.Context, t backend.Ticket, r backend.Record, keep time.Duration) (backend.Status, error) {
+	if l.puts.Add(1); l.down.Load() || l.putsFail.Load() {
+		return backend.Unknown, errDown
+	}
+	return l.Backend.(backend.Recorder).Put(ctx, t, r, keep)
+}
+
+func (l *link) Get(ctx context.Context, name string) (backend.Record, error) {
+	if l.gets.Add(1); l.down.Load() {
+		return backend.Record{}, errDown
+	}
+	return l.Backend.(backend.Recorder).Get(ctx, name)
+}
+
+func newHost(t *testing.T) host {
+	b, err := memory.New(memory.Options{Store: t.Name()})
+	must(t, err)
+	l := &link{Backend: b}
+	c, err := dlock.New(l)
+	must(t, err)
+	t.Cleanup(func() { _ = c.Close() })
+	return host{c, l}
+}
+
+// restartAfter lets d pass with no client open, whose watchdog would have to be run through it.
+func (h host) restartAfter(t *testing.T, d time.Duration) host {
+	must(t, h.Close())
+	time.Sleep(d)
+	return newHost(t)
+}
+
+// bubble runs test on a fake clock, with one host.
+func bubble(t *testing.T, test func(*testing.T, host)) {
+	synctest.Test(t, func(t *testing.T) { test(t, newHost(t)) })
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantErr(t *testing.T, err error, targets ...error) {
+	t.Helper()
+	for _, target := range targets {
+		if !errors.Is(err, target) {
+			t.Fatalf("got the error %v, want %v", err, target)
+		}
+	}
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+var errWork = errors.New("the work failed")
+
+func failing(context.Context, once.Attempt) ([]byte, error) { return []byte("partial"), errWork }

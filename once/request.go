@@ -1,0 +1,75 @@
+package once
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/dlock/dlock/internal/onceopt"
+)
+
+// maxRequest bounds a request's body, which is held in memory: it must be compared
+// before it is served.
+const maxRequest = 32 << 20
+
+var errBadKey = fmt.Errorf("a request may have one Idempotency-Key, a string of 1 to %d bytes", onceopt.MaxKey)
+
+// parseKey reads the header. The draft asks for a quoted string, which may be followed
+// by parameters, and most clients send a bare one. Both spell the same key.
+func parseKey(fields []string) (string, error) {
+	key := strings.TrimSpace(fields[0])
+	if len(fields) > 1 || !utf8.ValidString(key) {
+		return "", errBadKey
+	}
+	if strings.HasPrefix(key, `"`) {
+		quoted, err := strconv.QuotedPrefix(key)
+		if rest := key[len(quoted):]; err != nil || rest != "" && rest[0] != ';' {
+			return "", errBadKey
+		}
+		key, _ = strconv.Unquote(quoted) // QuotedPrefix has checked it
+	}
+	if onceopt.CheckKey(key) != nil {
+		return "", errBadKey
+	}
+	return key, nil
+}
+
+func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
+	switch {
+	case r.Body == nil:
+		return nil, nil
+	case r.ContentLength > maxRequest:
+		return nil, &http.MaxBytesError{Limit: maxRequest}
+	}
+	return io.ReadAll(http.MaxBytesReader(w, r.Body, maxRequest))
+}
+
+// requestName is a hash, because a scope may be a secret, such as a bearer token.
+func requestName(scope, key string) string {
+	return lockName("http", hex.EncodeToString(digest([]byte(scope), []byte(key))))
+}
+
+// fingerprint covers what a retry repeats. Headers and the host are left out, since
+// proxies and tracing change them from one try to the next.
+func fingerprint(r *http.Request, body, extra []byte) []byte {
+	target := cmp.Or(r.RequestURI, r.URL.RequestURI()) // as it was before any http.StripPrefix
+	form := r.PostForm.Encode()                        // all that is left of a body that an outer handler has parsed
+	return digest([]byte(r.Method), []byte(target), body, []byte(form), extra)
+}
+
+// digest hashes each part after its length, so that no two lists have the same input.
+func digest(parts ...[]byte) []byte {
+	hash := sha256.New()
+	for _, part := range parts {
+		hash.Write(binary.BigEndian.AppendUint64(nil, uint64(len(part))))
+		hash.Write(part)
+	}
+	return hash.Sum(nil)
+}
