@@ -13,6 +13,7 @@
 package election
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -37,9 +38,9 @@ type Term struct {
 // loss. It waits through outages. The context that lead gets ends before another
 // can lead, and lead must then return within the client's grace period.
 //
-// Run resigns and returns when ctx ends, with the context's error, or when lead
-// returns while it is still the leader, with lead's result. What lead returns after
-// a loss is dropped. Run also returns an error that retrying cannot cure, such as
+// Run resigns and returns when ctx ends, or when lead returns while it is still the
+// leader. It returns lead's error, or else that of ctx. What lead returns after a
+// loss is dropped. Run also returns an error that retrying cannot cure, such as
 // [dlock.ErrClosed]. It never resigns or returns while lead is running.
 func Run(ctx context.Context, c *dlock.Client, name, value string, lead func(context.Context, Term) error) error {
 	switch {
@@ -53,16 +54,15 @@ func Run(ctx context.Context, c *dlock.Client, name, value string, lead func(con
 		var led, lost bool
 		var result error
 		err := dlock.Do(ctx, office, func(ctx context.Context, lease *dlock.Lease) error {
-			result = lead(ctx, Term{Value: value, Token: lease.Token()})
+			result = cmp.Or(lead(ctx, Term{Value: value, Token: lease.Token()}), ctx.Err())
 			led, lost = true, lease.Err() != nil
 			return nil
 		})
-		switch {
-		case !led:
+		if !led {
 			return err
-		case ctx.Err() != nil && (lost || result == nil):
-			return ctx.Err()
-		case !lost:
+		}
+		// A loss that only the release finds is ignored: lead had finished by its own will.
+		if !lost {
 			return result
 		}
 	}
