@@ -1,83 +1,47 @@
-// Idempotency shows a form that is submitted three times, and charged once.
+// Idempotency shows a payment that is sent three times, and charged once.
 // Set DLOCK_URL to run it on a real server.
-//
-// The lock keeps copies of a request from running side by side. The stored
-// receipt answers a copy that comes later. Neither is enough alone.
 package main
 
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"log"
+	"net/http"
+	"net/http/httptest"
 	"os"
-	"sync"
-	"sync/atomic"
-	"time"
-
-	"golang.org/x/sync/errgroup"
+	"strings"
 
 	"github.com/dlock/dlock"
 	_ "github.com/dlock/dlock/backend/all"
+	"github.com/dlock/dlock/once"
 )
 
 func main() {
-	if err := run(context.Background(), cmp.Or(os.Getenv("DLOCK_URL"), "mem://")); err != nil {
-		log.Fatal(err)
-	}
-}
-
-func run(ctx context.Context, url string) error {
-	client, err := dlock.Open(ctx, url)
+	client, err := dlock.Open(context.Background(), cmp.Or(os.Getenv("DLOCK_URL"), "mem://"))
 	if err != nil {
-		return err
+		log.Fatal(err)
 	}
 	defer client.Close()
 
-	s := &shop{locks: client}
-	submit := func() error {
-		receipt, err := s.checkout(ctx, "7f3a") // the key comes with the form
-		if err == nil {
-			fmt.Println(receipt)
-		}
-		return err
+	charges := 0
+	pay := func(w http.ResponseWriter, _ *http.Request) {
+		// A process can die after the charge and before its record. With a real payment
+		// service, send the key along, so that it too knows a repeat.
+		charges++
+		w.WriteHeader(http.StatusCreated)
+		fmt.Fprintln(w, "receipt", charges)
 	}
-	var doubleClick errgroup.Group
-	doubleClick.Go(submit)
-	doubleClick.Go(submit)
-	if err := doubleClick.Wait(); err != nil {
-		return err
+	user := func(*http.Request) string { return "ann" } // whom your authentication has found
+	shop := once.Handler(client, user, http.HandlerFunc(pay))
+
+	key := rand.Text() // the caller picks one for each payment
+	for _, order := range []string{"one book", "one book", "one book", "two books"} {
+		r, w := httptest.NewRequest(http.MethodPost, "/pay", strings.NewReader(order)), httptest.NewRecorder()
+		r.Header.Set("Idempotency-Key", key)
+		shop.ServeHTTP(w, r)
+		fmt.Print(w.Code, " ", w.Body)
 	}
-	if err := submit(); err != nil { // a later retry
-		return err
-	}
-	fmt.Println("charges:", s.charges.Load())
-	return nil
-}
-
-type shop struct {
-	locks    *dlock.Client
-	receipts sync.Map // stands for a table whose primary key is the idempotency key
-	charges  atomic.Int64
-}
-
-func (s *shop) checkout(ctx context.Context, key string) (receipt string, err error) {
-	lock := s.locks.Mutex("checkout:"+key, dlock.MaxWait(10*time.Second))
-	err = dlock.Do(ctx, lock, func(context.Context, *dlock.Lease) error {
-		if stored, ok := s.receipts.Load(key); ok {
-			receipt = stored.(string)
-			return nil
-		}
-		// A process can die between these two lines. With a real payment service,
-		// send the key along, so that it too knows a repeat.
-		receipt = s.charge()
-		s.receipts.Store(key, receipt)
-		return nil
-	})
-	return receipt, err
-}
-
-func (s *shop) charge() string {
-	time.Sleep(50 * time.Millisecond)
-	return fmt.Sprint("receipt ", s.charges.Add(1))
+	fmt.Println("charges:", charges)
 }

@@ -1,11 +1,10 @@
-// Leader runs a background job on one replica at a time. When the leader shuts
+// Leader runs a background job on one replica at a time. When the leader steps
 // down, a standby takes over. Set DLOCK_URL to run it on a real server.
 package main
 
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -15,61 +14,40 @@ import (
 
 	"github.com/dlock/dlock"
 	_ "github.com/dlock/dlock/backend/all"
+	"github.com/dlock/dlock/election"
 )
 
 func main() {
-	if err := run(context.Background(), cmp.Or(os.Getenv("DLOCK_URL"), "mem://leader")); err != nil {
+	g, ctx := errgroup.WithContext(context.Background())
+	for _, address := range []string{"a.example:80", "b.example:80"} {
+		g.Go(func() error { return replica(ctx, address) })
+	}
+	if err := g.Wait(); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(ctx context.Context, url string) error {
-	g, ctx := errgroup.WithContext(ctx)
-	for range 2 {
-		g.Go(func() error { return replica(ctx, url) })
-	}
-	return g.Wait()
-}
-
-// replica stands for a process that is shut down after it has sent two batches.
-func replica(ctx context.Context, url string) error {
-	client, err := dlock.Open(ctx, url)
+// replica stands for a process. Others find the leader's address with election.Leader.
+func replica(ctx context.Context, address string) error {
+	client, err := dlock.Open(ctx, cmp.Or(os.Getenv("DLOCK_URL"), "mem://leader"))
 	if err != nil {
 		return err
 	}
 	defer client.Close()
-	ctx, shutDown := context.WithCancel(ctx)
-	defer shutDown()
-
-	sent := 0
-	return lead(ctx, client.Mutex("leader:outbox"), func(ctx context.Context, _ *dlock.Lease) error {
-		fmt.Println("a replica leads")
-		defer fmt.Println("it steps down")
-		for {
-			select {
-			case <-ctx.Done(): // shut down, or cut off and about to be replaced
-				return nil
-			case <-time.After(50 * time.Millisecond):
-			}
-			sent++
-			fmt.Println("  sent batch", sent)
-			if sent == 2 {
-				shutDown()
-			}
-		}
-	})
+	return election.Run(ctx, client, "leader:outbox", address, sendBatches)
 }
 
-// lead runs job whenever this process has the lock, until ctx ends.
-func lead(ctx context.Context, lock dlock.Locker, job func(context.Context, *dlock.Lease) error) error {
-	for {
-		err := dlock.Do(ctx, lock, job) // waits through outages
-		if ctx.Err() != nil {
-			return nil //nolint:nilerr // a shutdown is no failure
+// sendBatches resigns after two batches. A real job would go on until ctx ends.
+func sendBatches(ctx context.Context, _ election.Term) error {
+	fmt.Println("a replica leads")
+	defer fmt.Println("it steps down")
+	for batch := range 2 {
+		select {
+		case <-ctx.Done(): // shut down, or cut off and about to be replaced
+			return ctx.Err()
+		case <-time.After(50 * time.Millisecond):
+			fmt.Println("  sent batch", batch+1)
 		}
-		if !errors.Is(err, dlock.ErrLost) {
-			return err
-		}
-		fmt.Println("the lead was lost; standing by")
 	}
+	return nil
 }

@@ -5,6 +5,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -12,71 +13,44 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/dlock/dlock"
 	_ "github.com/dlock/dlock/backend/all"
+	"github.com/dlock/dlock/once"
 )
 
 func main() {
-	if err := run(context.Background(), cmp.Or(os.Getenv("DLOCK_URL"), "mem://")); err != nil {
-		log.Fatal(err)
-	}
-}
-
-func run(ctx context.Context, url string) error {
-	client, err := dlock.Open(ctx, url)
+	client, err := dlock.Open(context.Background(), cmp.Or(os.Getenv("DLOCK_URL"), "mem://"))
 	if err != nil {
-		return err
+		log.Fatal(err)
 	}
 	defer client.Close()
 
-	s := &site{locks: client}
-	var g errgroup.Group
-	const requests = 50
-	for range requests {
-		g.Go(func() error {
-			_, err := s.page(ctx, "home")
-			return err
+	var queries atomic.Int64
+	query := func(context.Context, once.Attempt) ([]byte, error) {
+		queries.Add(1)
+		time.Sleep(100 * time.Millisecond)
+		return []byte("the home page"), nil
+	}
+	var requests sync.WaitGroup
+	for range 50 {
+		requests.Go(func() {
+			if _, err := cached(context.Background(), client, "page:home", query); err != nil {
+				log.Print(err)
+			}
 		})
 	}
-	if err := g.Wait(); err != nil {
-		return err
-	}
-	fmt.Printf("requests: %d, database queries: %d\n", requests, s.queries.Load())
-	return nil
+	requests.Wait()
+	fmt.Println("requests: 50, database queries:", queries.Load())
 }
 
-type site struct {
-	locks   *dlock.Client
-	cache   sync.Map // stands for a cache that all servers share
-	queries atomic.Int64
-}
-
-func (s *site) page(ctx context.Context, key string) (string, error) {
-	if page, ok := s.cache.Load(key); ok {
-		return page.(string), nil // a hit takes no lock
+// cached uses the record as the cache, so a hit is one read and takes no lock.
+func cached(ctx context.Context, c *dlock.Client, key string, query func(context.Context, once.Attempt) ([]byte, error)) ([]byte, error) {
+	result, err := once.Do(ctx, c, key, query, once.Keep(10*time.Second))
+	switch {
+	case errors.Is(err, once.ErrNotRecorded): // the value is good, though it was not kept
+		return result.Value, nil
+	case errors.Is(err, dlock.ErrUnavailable): // a cache only saves work, so go on without it
+		return query(ctx, once.Attempt{})
 	}
-	// This lock only saves work. If it is slow or unavailable, go on without it.
-	if lease, err := s.locks.Mutex("fill:"+key, dlock.MaxWait(5*time.Second)).Lock(ctx); err == nil {
-		defer lease.Unlock()
-	}
-	if page, ok := s.cache.Load(key); ok {
-		return page.(string), nil // filled while this request waited
-	}
-	page, err := s.query(ctx, key)
-	if err == nil {
-		s.cache.Store(key, page)
-	}
-	return page, err
-}
-
-func (s *site) query(ctx context.Context, key string) (string, error) {
-	s.queries.Add(1)
-	select {
-	case <-time.After(100 * time.Millisecond):
-		return "the " + key + " page", nil
-	case <-ctx.Done():
-		return "", ctx.Err()
-	}
+	return result.Value, err
 }
