@@ -49,7 +49,7 @@ func (c *client) Enqueue(ctx context.Context, t backend.Ticket, try bool) (backe
 
 	p, only, err := c.create(ctx, conn, t, e)
 	c.mu.Lock()
-	e.place, e.version, e.held, e.revoked = p, 0, false, false
+	e.place, e.version, e.puts, e.held, e.revoked = p, 0, nil, false, false
 	e.unsure = e.unsure || err != nil
 	q := c.queues[e.dir]
 	behindWaiter := q != nil && q.waiters[0].permits == t.Permits

@@ -41,6 +41,7 @@ type entry struct {
 	place
 	lapses  time.Time // when the sweeper may remove it
 	version int32     // of the node's data, as last read
+	puts    *puts     // nil until the first Put
 	held    bool
 	revoked bool
 	removed bool
@@ -107,9 +108,8 @@ func (c *client) register(ctx context.Context, t backend.Ticket) (*entry, error)
 	if e == nil {
 		dir := c.dir(t.Name)
 		e = &entry{dir: dir, bytes: int64(len(dir) + len(nodeName(t)) + pathExtra)}
-		if c.bytes+e.bytes > c.opts.MaxBuffer-closeExtra {
-			return nil, backend.Permanent(fmt.Errorf("zookeeper: this client has %d holders and waiters, the most that max_buffer=%d allows: "+
-				"the end of a larger session would break the servers", len(c.entries), c.opts.MaxBuffer))
+		if err := c.checkRoomLocked(e.bytes); err != nil {
+			return nil, err
 		}
 		c.entries[t.ID] = e
 		c.bytes += e.bytes
@@ -118,4 +118,13 @@ func (c *client) register(ctx context.Context, t backend.Ticket) (*entry, error)
 		e.lapses = c.leaseOn(c.session.Last())
 	}
 	return e, nil
+}
+
+// checkRoomLocked fails if the session cannot take a node of that size.
+func (c *client) checkRoomLocked(bytes int64) error {
+	if c.bytes+bytes <= c.opts.MaxBuffer-closeExtra {
+		return nil
+	}
+	return backend.Permanent(fmt.Errorf("zookeeper: this client has %d holders and waiters, the most that max_buffer=%d allows: "+
+		"the end of a larger session would break the servers", len(c.entries), c.opts.MaxBuffer))
 }

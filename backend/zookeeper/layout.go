@@ -2,12 +2,15 @@ package zookeeper
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"math"
 	"net/url"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/dlock/dlock/backend"
 )
@@ -16,6 +19,9 @@ import (
 type layout struct {
 	root string // the prefix up to its last slash, escaped; empty for "/"
 	stem string // the rest of the prefix
+	// records is the node above the prefix's records. Its name is not a valid
+	// escape, so it is no lock's container, and no release lists it as one.
+	records string
 }
 
 func newLayout(prefix string) (layout, error) {
@@ -27,6 +33,7 @@ func newLayout(prefix string) (layout, error) {
 		}
 		y.root += "/" + backend.EscapeName(s, unfit)
 	}
+	y.records = y.root + "/" + backend.EscapeName(y.stem, unfit) + "%records"
 	return y, nil
 }
 
@@ -50,6 +57,25 @@ func (y layout) name(child string) (string, bool) {
 	text, err := url.PathUnescape(child)
 	name := strings.TrimPrefix(text, y.stem)
 	return name, err == nil && name != "" && y.dir(name) == y.root+"/"+child
+}
+
+const keyLen = 2 * sha256.Size
+
+// recordKey stands for a name in the paths of its record.
+func recordKey(name string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(name))) }
+
+// recordPath spreads records over 256 shards, as one node cannot list a million.
+func (y layout) recordPath(key string) string { return y.records + "/" + key[:2] + "/" + key }
+
+// index is the top of a tree that has an entry for each record, by its expiry.
+func (y layout) index() string { return y.records + "/due" }
+
+// bucket is the index's node for one second. Buckets sort by time.
+func (y layout) bucket(t time.Time) string { return y.index() + t.UTC().Format("/2006-01-02/15/04/05") }
+
+// indexPath is the entry of the Put that wrote h.
+func (y layout) indexPath(key string, h header) string {
+	return fmt.Sprintf("%s/%s-%d-%d", y.bucket(time.UnixMilli(h.Until)), key, h.Token, h.Seq)
 }
 
 // split cuts a node's path into its container and its own name.

@@ -109,27 +109,26 @@ func (c *client) connected(conn *session.Conn, owned []string) {
 	defer c.mu.Unlock()
 	c.watches = map[watched]*watch{}
 	for _, path := range owned {
-		dir, node := split(path)
-		if _, ours := parseNode(node); !ours {
-			continue
-		}
-		id := ticketID(node)
-		switch e := c.entries[id]; {
-		case e == nil:
-			e = &entry{dir: dir, bytes: int64(len(path) + pathExtra), place: place{path: path, session: conn.SessionID}, removed: true}
-			c.entries[id] = e
-			c.bytes += e.bytes
-			c.sweepSoon()
-		case e.path != path: // perhaps the node of a create whose reply is yet to be handled
-			e.unsure = true
-		}
+		c.disownLocked(conn, path)
 	}
+	c.logins.askSoon()
 }
 
-func (c *client) sweepSoon() {
-	select {
-	case c.sweeps <- struct{}{}:
-	default:
+// disownLocked has a node of conn's session swept, unless it is a ticket's place.
+func (c *client) disownLocked(conn *session.Conn, path string) {
+	dir, node := split(path)
+	if _, ours := parseNode(node); !ours {
+		return
+	}
+	id := ticketID(node)
+	switch e := c.entries[id]; {
+	case e == nil:
+		e = &entry{dir: dir, bytes: int64(len(path) + pathExtra), place: place{path: path, session: conn.SessionID}, removed: true}
+		c.entries[id] = e
+		c.bytes += e.bytes
+		signal(c.sweeps)
+	case e.path != path: // perhaps the node of a create whose reply is yet to be handled
+		e.unsure = true
 	}
 }
 

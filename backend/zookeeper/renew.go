@@ -54,7 +54,7 @@ func (c *client) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend
 		}
 	}
 	c.mu.Unlock()
-	c.sweepSoon()
+	signal(c.sweeps)
 
 	if err == nil {
 		batches := cut(todo, c.requestBytes())

@@ -75,16 +75,16 @@ func (w write) via(ctx context.Context, lane *merge.Lane[write, []zk.MultiRespon
 
 // create adds a node for t, and reports whether it is the only one of its name.
 func (c *client) create(ctx context.Context, conn *session.Conn, t backend.Ticket, e *entry) (_ place, only bool, _ error) {
-	dir, data := e.dir, t.Encode()
-	w := write{conn: conn, dir: dir, bytes: 2*(len(dir)+opBytes) + len(data) + len(c.opts.Username), ops: []any{
-		&zk.CreateRequest{Path: dir + "/" + nodeName(t), Data: data, Acl: c.acl, Flags: zk.FlagEphemeralSequential},
+	dir, data, acl := e.dir, t.Encode(), c.logins.acl()
+	w := write{conn: conn, dir: dir, bytes: 2*(len(dir)+opBytes) + len(data) + aclBytes(acl), ops: []any{
+		&zk.CreateRequest{Path: dir + "/" + nodeName(t), Data: data, Acl: acl, Flags: zk.FlagEphemeralSequential},
 		// This answers with the zxid and the number of children, which saves a listing.
 		&zk.SetDataRequest{Path: dir, Version: session.AnyVersion},
 	}}
 	res, err := w.via(ctx, c.creates, conn.Window)
 	for errors.Is(err, zk.ErrNoNode) { // the server reaps empty containers at any time
 		e.madeDir = true
-		if err = conn.CreateContainer(ctx, dir, c.acl); errors.Is(err, zk.ErrNoNode) {
+		if err = conn.CreateContainer(ctx, dir, acl); errors.Is(err, zk.ErrNoNode) {
 			err = c.makeRoot(ctx, conn)
 		}
 		if err == nil {
@@ -129,7 +129,7 @@ func (c *client) makeRoot(ctx context.Context, conn *session.Conn) error {
 // would take the ACL, and leave a node that nobody can use.
 func (c *client) createReadable(ctx context.Context, conn *session.Conn, path string, flags int32, then ...any) error {
 	res, err := conn.Multi(ctx, append([]any{
-		&zk.CreateRequest{Path: path, Acl: c.acl, Flags: flags},
+		&zk.CreateRequest{Path: path, Acl: c.logins.acl(), Flags: flags},
 		&zk.CheckVersionRequest{Path: path, Version: session.AnyVersion},
 	}, then...)...)
 	if errors.Is(err, zk.ErrNoAuth) && session.Refused(res) == 1 {

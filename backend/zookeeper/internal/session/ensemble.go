@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-zookeeper/zk"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/dlock/dlock/backend"
@@ -66,50 +67,110 @@ func (s *Session) Tick() time.Duration {
 	return s.tick
 }
 
-// survey learns the tick and the quorum from the server of c. It fails if it
-// cannot learn the tick. The quorum may still be pending when it returns.
-func (s *Session) survey(ctx context.Context, c *Conn) error {
+// follow surveys the ensemble through c, and again after each change of members,
+// until c ends. It sends the outcome of the first survey to first.
+func (s *Session) follow(c *Conn, first chan<- error) {
 	if c.wire.standalone {
 		s.setQuorum(c, false)
-		return nil
+		first <- nil
+		return
 	}
+	for c.Alive() || first != nil {
+		// The watch is set before the survey, so that no change falls between them.
+		config, err := c.Urgent.Watch(c.life, configPath)
+		members, watched := string(config), err == nil
+		for again := true; again; again = s.awaitDoubt(c, members, watched) {
+			counted, err := s.survey(c, members)
+			if first != nil {
+				select {
+				case <-counted:
+				case <-time.After(time.Second):
+				}
+				first <- err
+				first = nil
+			}
+			<-counted
+		}
+	}
+}
+
+// awaitDoubt returns false when the members change or c ends. Before that it
+// returns true if a survey is worth repeating: the server may have been too busy to
+// answer the last, or may hide its members from a watch.
+func (s *Session) awaitDoubt(c *Conn, members string, watched bool) bool {
+	var again <-chan time.Time
+	s.mu.Lock()
+	if s.tick == 0 || s.hadQuorum && (!watched || s.quorum != quorumShown && hasThreeVoters(members)) {
+		again = time.After(c.TTL / 3)
+	}
+	s.mu.Unlock()
+	select {
+	case <-again:
+		return true
+	case <-c.reconfigured:
+	case <-c.Dead():
+	}
+	return false
+}
+
+// survey learns the tick and the quorum from the server of c. It fails if it cannot
+// learn the tick. The quorum is pending until counted is closed.
+func (s *Session) survey(c *Conn, config string) (counted <-chan struct{}, _ error) {
+	done := make(chan struct{})
 	// "conf" gives the settings that are in force, but is off by default. A server
 	// that was slow to connect gets longer to answer.
-	conf := c.dialer.command(ctx, c.wire.addr, 2*time.Second+2*time.Since(c.wire.sent), "conf")
+	conf := c.dialer.command(c.life, c.wire.addr, 2*time.Second+min(2*time.Since(c.wire.sent), maxTimeout), "conf")
 	if tick := tickLine.FindStringSubmatch(conf); tick != nil {
 		millis, _ := strconv.Atoi(tick[1])
 		s.setTick(c, time.Duration(millis)*time.Millisecond)
 		s.setQuorum(c, hasThreeVoters(conf))
-		return nil
+		close(done)
+		return done, nil
 	}
 
-	asked := make(chan struct{})
 	s.workers.Go(func() {
-		defer close(asked)
-		s.setQuorum(c, hasThreeVoters(c.wire.config) && s.findFollower(c))
+		defer close(done)
+		s.setQuorum(c, hasThreeVoters(config) && s.findFollower(c))
 	})
 	// No other request tells the tick, but the shortest session is two of them.
-	w, err := c.dialer.open(ctx, c.wire.addr, maxTimeout, key{}, time.Millisecond)
+	w, err := c.dialer.open(c.life, c.wire.addr, maxTimeout, key{}, time.Millisecond)
 	if err != nil {
-		return fmt.Errorf("%s: %w", c.wire.addr, err)
+		return done, fmt.Errorf("%s: %w", c.wire.addr, err)
 	}
 	w.discard()
 	s.setTick(c, w.ttl/2)
-	select {
-	case <-asked:
-	case <-time.After(time.Second):
-	case <-ctx.Done():
-	}
-	return nil
+	return done, nil
 }
 
-// resurvey follows a reconnect, since a server that has restarted may have other
-// settings. If the server does not tell its tick, the last one known stands.
+// resurvey comes before a new connection is used, since its server may have been
+// restarted with other settings or members. It waits a moment for the outcome: a
+// grant that comes while the quorum is pending is given back, and the waiter loses
+// its place. If the server does not tell its tick, the last one known stands.
 func (s *Session) resurvey(c *Conn) {
-	for outage.Sleep(c.life, 2*c.period()) { // first let the other clients back in
-		if s.survey(c.life, c) == nil || s.Tick() != 0 {
-			return
-		}
+	s.mu.Lock()
+	s.quorum = quorumPending
+	s.mu.Unlock()
+	surveyed := make(chan error, 1)
+	s.workers.Go(func() { s.follow(c, surveyed) })
+	select {
+	case <-surveyed:
+	case <-time.After(min(c.period(), headStart)):
+	case <-s.life.Done():
+	}
+}
+
+// onEvent runs before any later reply is delivered. So no grant of the new members
+// is reported under the guarantees of the old.
+func (s *Session) onEvent(c *Conn, ev zk.Event) {
+	if ev.Path != configPath {
+		s.cfg.OnEvent(c, ev)
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.Alive() && len(c.reconfigured) == 0 {
+		s.quorum = quorumPending
+		c.reconfigured <- struct{}{}
 	}
 }
 
@@ -124,9 +185,9 @@ func (s *Session) setQuorum(c *Conn, shown bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case !c.Alive(): // the survey of the next Conn decides
+	case !c.Alive(), len(c.reconfigured) > 0: // the next survey decides
 	case shown:
-		s.quorum = quorumShown
+		s.quorum, s.hadQuorum = quorumShown, true
 	default:
 		s.quorum = quorumNotShown
 	}

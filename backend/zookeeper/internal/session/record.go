@@ -14,8 +14,10 @@ func number(n int32) []byte { return binary.BigEndian.AppendUint32(nil, uint32(n
 func text(s string) []byte { return append(number(int32(len(s))), s...) }
 
 // request encodes a whole packet. Its xid is 0, which package zk does not wait for.
-func request(op int32, fields ...[]byte) []byte {
-	return text(string(slices.Concat(number(0), number(op), slices.Concat(fields...))))
+func request(op int32, fields ...[]byte) []byte { return numbered(0, op, fields...) }
+
+func numbered(xid, op int32, fields ...[]byte) []byte {
+	return text(string(slices.Concat(number(xid), number(op), slices.Concat(fields...))))
 }
 
 // A record is the body of a reply. Past its end, fields are empty.

@@ -27,10 +27,10 @@ import (
 
 // Config describes a session.
 type Config struct {
-	Servers            []string // each as host:port
-	Username, Password string
-	TLS                func(addr string) *tls.Config // a copy for each connection, or nil without TLS
-	Dial               backend.DialFunc
+	Servers []string                      // each as host:port
+	Logins  func() []Login                // asked for each connection, which presents them all
+	TLS     func(addr string) *tls.Config // a copy for each connection, or nil without TLS
+	Dial    backend.DialFunc
 	// TTL is the session timeout to ask for.
 	TTL time.Duration
 
@@ -40,7 +40,14 @@ type Config struct {
 	// OnEvent is called for each watch that fires, before any later reply on that
 	// Conn is delivered. It must not block.
 	OnEvent func(*Conn, zk.Event)
+	// OnRefusal is called when an ACL refuses a request. It must not block.
+	OnRefusal func()
 }
+
+// A Login is a user of ZooKeeper's digest scheme.
+type Login struct{ User, Password string }
+
+func (l Login) digest() string { return l.User + ":" + l.Password }
 
 // Session is a client's presence on an ensemble, until Close.
 type Session struct {
@@ -55,12 +62,13 @@ type Session struct {
 	turn       int           // the server to try first
 	cannotList bool          // the servers cannot list a session's nodes
 
-	mu       sync.Mutex    // never held over I/O
-	conn     *Conn         // the latest, dead or alive
-	replaced chan struct{} // closed when conn is replaced
-	failure  error         // why there is no live Conn
-	tick     time.Duration // the ensemble's tickTime; zero until known
-	quorum   quorum
+	mu        sync.Mutex    // never held over I/O
+	conn      *Conn         // the latest, dead or alive
+	replaced  chan struct{} // closed when conn is replaced
+	failure   error         // why there is no live Conn
+	tick      time.Duration // the ensemble's tickTime; zero until known
+	quorum    quorum
+	hadQuorum bool // quorum has been quorumShown
 }
 
 // Open makes one attempt to start a session. The context bounds the call, not
@@ -71,7 +79,13 @@ func Open(ctx context.Context, cfg Config) (*Session, error) {
 	c, err := s.connect(ctx, newDialer(cfg), maxTimeout, time.Time{})
 	if err == nil {
 		s.cfg.TTL, s.conn = c.TTL, c
-		err = s.survey(ctx, c)
+		surveyed := make(chan error, 1)
+		s.workers.Go(func() { s.follow(c, surveyed) })
+		select {
+		case err = <-surveyed:
+		case <-ctx.Done():
+			err = fmt.Errorf("%s: %w", c.wire.addr, errSilent)
+		}
 	}
 	// A standalone server on an ensemble's data does not show in configPath.
 	if err == nil && !c.wire.standalone && s.shown() == quorumNotShown && c.dialer.mode(ctx, c.wire.addr, time.Second) == "standalone" {
@@ -110,8 +124,8 @@ func (s *Session) reconnect(old *Conn) *Conn {
 		}
 		c, err := s.connect(s.life, d, limit, promised)
 		if err == nil {
+			s.resurvey(c)
 			s.publish(c, c.wire.owned)
-			s.workers.Go(func() { s.resurvey(c) })
 			return c
 		}
 		s.mu.Lock()

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/go-zookeeper/zk"
@@ -55,6 +56,9 @@ const (
 	opCloseSession  = -11
 )
 
+// callXid marks the requests of [Conn.call]. Neither package zk nor a server uses it.
+const callXid = -100
+
 // A wire is a connection to a server. Once its handshake is done, it looks new to
 // package zk: the request that zk writes is dropped, and the server's answer is
 // replayed.
@@ -65,6 +69,8 @@ type wire struct {
 	in      *bufio.Reader
 	replay  bytes.Buffer
 	greeted bool
+	unread  int            // of the packet that zk is reading
+	calls   chan chan Code // wait for the replies with callXid, oldest first
 
 	// From the handshake.
 	key  key
@@ -72,6 +78,7 @@ type wire struct {
 	sent time.Time
 
 	// From introduce.
+	logins     []Login  // those presented; later ones are added by Conn.Present
 	config     string   // the data of configPath; empty if it may not be read
 	standalone bool     // the server has no followers to hear from
 	owned      []string // the session's ephemeral nodes
@@ -83,7 +90,29 @@ func (w *wire) Read(p []byte) (int, error) {
 	if w.replay.Len() > 0 {
 		return w.replay.Read(p)
 	}
-	return w.in.Read(p)
+	for w.unread == 0 {
+		// Every packet starts with its length, an xid, a zxid and an error code.
+		head, err := w.in.Peek(20)
+		if err != nil {
+			return 0, err
+		}
+		field := func(at int) int32 { return int32(binary.BigEndian.Uint32(head[at:])) }
+		size := 4 + int(field(0))
+		switch {
+		case size < len(head), field(4) == callXid && len(w.calls) == 0:
+			return 0, errGarbled
+		case field(4) == callXid:
+			<-w.calls <- Code(field(16))
+			if _, err := w.in.Discard(size); err != nil {
+				return 0, err
+			}
+		default:
+			w.unread = size
+		}
+	}
+	n, err := w.in.Read(p[:min(len(p), w.unread)])
+	w.unread -= n
+	return n, err
 }
 
 func (w *wire) Write(p []byte) (int, error) {
@@ -199,11 +228,12 @@ func (w *wire) handshake(k key, ttl time.Duration) error {
 
 // introduce logs in, reads the ensemble's configuration and, if list is set, lists
 // the session's nodes, all in one round trip.
-func (w *wire) introduce(username, password string, list bool) error {
+func (w *wire) introduce(logins []Login, list bool) error {
 	var out []byte
-	if username != "" {
-		out = request(opAuth, number(0), text("digest"), text(username+":"+password))
+	for _, login := range logins {
+		out = append(out, request(opAuth, number(0), text("digest"), text(login.digest()))...)
 	}
+	w.logins = slices.Clone(logins)
 	out = append(out, request(opGetData, text(configPath), []byte{0})...) // and no watch
 	if list {
 		out = append(out, request(opGetEphemerals, text("/"))...)
@@ -212,7 +242,7 @@ func (w *wire) introduce(username, password string, list bool) error {
 		return err
 	}
 
-	if username != "" {
+	for range logins {
 		if _, err := w.reply(); err != nil {
 			return err
 		}

@@ -1,0 +1,70 @@
+package zookeeper
+
+import (
+	"context"
+
+	"github.com/dlock/dlock/backend/zookeeper/internal/session"
+)
+
+// An observer is a running Watch.
+type observer struct {
+	changed func()
+	done    chan struct{} // closed when its watch is off the server
+}
+
+// Watch keeps a persistent watch on the name's container and all in it. That needs
+// no container to be there, and no request after an event.
+func (c *client) Watch(ctx context.Context, name string, changed func()) error {
+	o := &observer{done: make(chan struct{}), changed: func() {
+		if ctx.Err() == nil {
+			changed()
+		}
+	}}
+	return c.detach(ctx, func() error { return c.watchTree(ctx, c.dir(name), o) })
+}
+
+func (c *client) watchTree(ctx context.Context, dir string, o *observer) error {
+	// A connection has one watch for a path, so a Watch that is ending would take ours with it.
+	for ending := c.observe(dir, o); ending != nil; ending = c.observe(dir, o) {
+		select {
+		case <-ending.done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	defer func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.observers, dir)
+		close(o.done)
+	}()
+
+	for {
+		var watching *session.Conn
+		err := c.session.Do(ctx, func(conn *session.Conn) error {
+			watching = conn
+			return conn.WatchTree(ctx, dir)
+		})
+		if err != nil {
+			return err
+		}
+		o.changed()
+		select {
+		case <-watching.Dead():
+		case <-ctx.Done():
+			_ = watching.UnwatchTree(c.life, dir) // if the connection fails, the watch ends with it
+			return ctx.Err()
+		}
+	}
+}
+
+// observe makes o the observer of dir, or returns the one that is.
+func (c *client) observe(dir string, o *observer) *observer {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	other := c.observers[dir]
+	if other == nil {
+		c.observers[dir] = o
+	}
+	return other
+}
