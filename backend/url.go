@@ -29,7 +29,8 @@ type URL struct {
 	// Credentials is nil unless the login can change while the backend is open, as
 	// with password_file. [URL.Login] asks it.
 	Credentials func(context.Context) (user, password string, err error)
-	// Require is what the parameter of that name asks for. dlock.Open enforces it.
+	// Require is what the parameter and the option of that name ask for. dlock.Open
+	// enforces it. A backend may take more care to keep these guarantees up to date.
 	Require Guarantees
 	// Path has no slash at either end. A driver with no use for it refuses it.
 	Path string
