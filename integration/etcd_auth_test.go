@@ -31,6 +31,7 @@ func TestEtcdLogin(t *testing.T) {
 	t.Run("Refusals", func(t *testing.T) { etcdRefusals(t, s) })
 	t.Run("ForbiddenNameFailsAlone", func(t *testing.T) { etcdForbiddenName(t, s) })
 	t.Run("ExpiredToken", func(t *testing.T) { etcdExpiredToken(t, s) })
+	t.Run("Rotation", func(t *testing.T) { etcdServerRotatesFirst(t, s) })
 }
 
 func etcdLoginURL(s *testbed.Setup, login string, params ...string) string {

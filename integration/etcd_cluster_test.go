@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -40,6 +41,11 @@ func TestEtcdClusterFaults(t *testing.T) {
 			lease := hold(t, holder.Mutex(t.Name()))
 			turns := etcdLineUp(t, s, own, lease)
 			testbed.Check(t, s.Partition(t.Context(), own))
+			brief, cancel := context.WithTimeout(t.Context(), time.Second/2)
+			defer cancel()
+			if _, err := holder.Get(brief, t.Name()); err == nil || errors.Is(err, dlock.ErrNoRecord) {
+				t.Errorf("Get = %v, from a member that cannot know", err)
+			}
 			err := turns()
 			testbed.Check(t, s.Heal(t.Context()))
 			must(t, err)
@@ -59,6 +65,9 @@ func TestEtcdClusterFaults(t *testing.T) {
 		if _, err := holder.Mutex("other").TryLock(t.Context()); !errors.Is(err, dlock.ErrUnavailable) {
 			t.Errorf("a try without a quorum = %v, want ErrUnavailable", err)
 		}
+		if err := holder.Ping(t.Context()); !errors.Is(err, dlock.ErrUnavailable) {
+			t.Errorf("Ping without a quorum = %v, want ErrUnavailable", err)
+		}
 		await(t, "the holder is told", func() bool { return lease.Context().Err() != nil })
 		testbed.Check(t, errors.Join(followers[0].Start(t.Context()), followers[1].Start(t.Context())))
 		must(t, errors.Join(turns(), <-turn(t, holder.Mutex(t.Name()))))
@@ -67,13 +76,44 @@ func TestEtcdClusterFaults(t *testing.T) {
 	// This one ends the cluster.
 	t.Run("LoneSurvivorClaimsNoNodeLoss", func(t *testing.T) {
 		leader, followers := etcdRoles(t, s)
+		earlier := open(t, s.URL("ttl="+etcdSlowBeat.String()), dlock.Require(dlock.Consensus))
 		testbed.Check(t, onNodes(t.Context(), followers, (*testbed.Node).Kill))
 		testbed.Check(t, leader.RestartEtcd(t.Context(), "--force-new-cluster"))
 		testbed.Check(t, s.Ready(t.Context()))
 		if got := open(t, s.URL()).Guarantees(); got.Has(dlock.SurvivesNodeLoss) {
 			t.Errorf("one member on the data of three claims %v", got)
 		}
+		if _, err := earlier.Mutex("x").Lock(bounded(t)); !errors.Is(err, errors.ErrUnsupported) {
+			t.Errorf("Lock by a client from before = %v, want ErrUnsupported", err)
+		}
 	})
+}
+
+// Removing a follower brings no election, and breaks no connection to the leader.
+func TestEtcdMemberRemoved(t *testing.T) {
+	t.Parallel()
+	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Args: []string{"--strict-reconfig-check=false"}})
+	leader, followers := etcdRoles(t, s)
+	ctx, raw, url := bounded(t), etcdRaw(t, s), s.URLFor([]string{leader.Addr}, "ttl="+etcdSlowBeat.String())
+	byOption, byURL, plain := open(t, url, dlock.Require(dlock.Consensus)), open(t, url+"&require=consensus"), open(t, url)
+	waiter := open(t, url, dlock.Require(dlock.Consensus))
+	lease := hold(t, byOption.Mutex("held"))
+	next := turn(t, waiter.Mutex("held"))
+	queued(t, plain, "held", 2)
+
+	removed, err := raw.Status(ctx, followers[0].Addr)
+	must(t, err)
+	_, err = leader.CLI(ctx, "member", "remove", fmt.Sprintf("%x", removed.Header.MemberId))
+	must(t, err)
+	_, tryErr := byOption.Mutex("free").TryLock(ctx)
+	must(t, lease.Unlock())
+	for call, err := range map[string]error{"TryLock": tryErr, "Ping": byURL.Ping(ctx), "a Lock that was waiting": <-next} {
+		if !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), "SurvivesNodeLoss") {
+			t.Errorf("%s = %v, want ErrUnsupported for SurvivesNodeLoss", call, err)
+		}
+	}
+	await(t, "an idle client has counted again", func() bool { return !plain.Guarantees().Has(dlock.SurvivesNodeLoss) })
+	must(t, errors.Join(<-turn(t, plain.Mutex("free")), <-turn(t, plain.Mutex("held"))))
 }
 
 // A leader that is thawed finds every lease expired, and has them revoked. Each
@@ -158,6 +198,9 @@ func etcdRidesOut(t *testing.T, s *testbed.Setup, member *testbed.Node, fault, r
 	unpin()
 	leases := []*dlock.Lease{hold(t, byURL.Mutex(t.Name())), hold(t, byClient.Mutex("x"))}
 	turns := etcdLineUp(t, s, member, leases[0])
+	sees := etcdObserve(t, byURL, t.Name()+" later")
+	sees(0)
+	must(t, leases[0].Put(bounded(t), []byte("before"), time.Hour))
 
 	testbed.Check(t, fault(t.Context()))
 	defer func() { testbed.Check(t, repair(t.Context())) }()
@@ -165,7 +208,13 @@ func etcdRidesOut(t *testing.T, s *testbed.Setup, member *testbed.Node, fault, r
 	for _, lease := range leases {
 		renewed(t, lease, ttl-time.Since(failed))
 	}
-	must(t, <-turn(t, open(t, s.URL()).Mutex("opened meanwhile")))
+	meanwhile := open(t, s.URL())
+	later := hold(t, meanwhile.Mutex(t.Name()+" later"))
+	sees(later.Token())
+	must(t, later.Unlock())
+	etcdHasRecord(t, meanwhile, t.Name(), "before")
+	must(t, leases[0].Put(bounded(t), []byte("after"), time.Hour))
+	etcdHasRecord(t, meanwhile, t.Name(), "after")
 	must(t, errors.Join(leases[0].Unlock(), leases[1].Unlock(), turns()))
 }
 

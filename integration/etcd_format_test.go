@@ -51,8 +51,22 @@ func etcdStoredFormat(t *testing.T, s *testbed.Setup) {
 	}
 	expect(writer)
 
+	_, err = b.(backend.Recorder).Put(ctx, ticket, backend.Record{Value: []byte("a\n\x00\xff"), Token: state.Token, Seq: 12}, time.Hour)
+	must(t, err)
+	stamped := strings.Replace(writer, "={", `={"put":"0000000000000000012",`, 1)
+	expect(stamped)
+	records, err := raw.Get(ctx, "dlock/%", clientv3.WithPrefix())
+	must(t, err)
+	record := records.Kvs[0]
+	expiry, err := raw.TimeToLive(ctx, clientv3.LeaseID(record.Lease))
+	must(t, err)
+	if len(records.Kvs) != 1 || string(record.Key) != "dlock/%records%/a%2Fb 5%25:é" ||
+		string(record.Value) != fmt.Sprintf("dlock1 %d\na\n\x00\xff", state.Token) || expiry.GrantedTTL != 3636 {
+		t.Errorf("the record is stored as %v, with a lease of %d s", records.Kvs, expiry.GrantedTTL)
+	}
+
 	must(t, b.(backend.Inspector).Revoke(ctx, backend.Entry{Ticket: ticket, Token: state.Token}))
-	expect(writer, key+"/revoked=")
+	expect(stamped, key+"/revoked=")
 
 	_, err = b.(backend.Downgrader).Downgrade(ctx, ticket)
 	must(t, err)

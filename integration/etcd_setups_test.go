@@ -186,6 +186,7 @@ func etcdOutOfSpace(t *testing.T, s *testbed.Setup) {
 	hold(t, c.Mutex("stuck"))
 	next := turn(t, open(t, url).Mutex("held"))
 	queued(t, c, "held", 2)
+	must(t, errors.Join(c.Ping(ctx), lease.Put(ctx, []byte("kept"), time.Hour)))
 	var tap etcdTap
 	tapped := hold(t, etcdClient(t, tap.client(t, s), 6*time.Second).Mutex("tapped"))
 	await(t, "the database is full", func() bool {
@@ -193,9 +194,21 @@ func etcdOutOfSpace(t *testing.T, s *testbed.Setup) {
 		return errors.Is(err, rpctypes.ErrNoSpace)
 	})
 
-	if _, err := c.Mutex("free").TryLock(ctx); !errors.Is(err, dlock.ErrUnavailable) || !strings.Contains(err.Error(), "out of space") {
-		t.Errorf("TryLock = %v, want ErrUnavailable and the cause", err)
+	var group errgroup.Group
+	for name, call := range map[string]func() error{
+		"TryLock": func() error { _, err := c.Mutex("free").TryLock(ctx); return err },
+		"Ping":    func() error { return c.Ping(ctx) },
+		"Put":     func() error { return lease.Put(ctx, []byte("refused"), time.Hour) },
+	} {
+		group.Go(func() error {
+			if err := call(); !errors.Is(err, dlock.ErrUnavailable) || !strings.Contains(err.Error(), "out of space") {
+				return errors.Join(fmt.Errorf("%s: want ErrUnavailable and the cause", name), err)
+			}
+			return nil
+		})
 	}
+	must(t, group.Wait())
+	etcdHasRecord(t, c, "held", "kept")
 	tap.loseKeepAlive.Store(true) // no new lease can take this one's place
 	await(t, "a keep-alive is lost", func() bool { return !tap.loseKeepAlive.Load() })
 	renewed(t, tapped, 6*time.Second)

@@ -40,12 +40,14 @@ func (tap *etcdTap) client(t *testing.T, s *testbed.Setup) *clientv3.Client {
 }
 
 func (tap *etcdTap) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	tap.calls.Add(1)
-	tap.conn.Store(cc)
-	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestRange() != nil {
-		defer tap.reads.Add(1)
+	if _, ok := req.(*pb.MemberListRequest); !ok { // those come on a timer
+		tap.calls.Add(1)
 	}
-	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestRange() == nil {
+	tap.conn.Store(cc)
+	writes := func(op *pb.RequestOp) bool { return op.GetRequestRange() == nil }
+	if txn, ok := req.(*pb.TxnRequest); ok && !slices.ContainsFunc(txn.Success, writes) {
+		defer tap.reads.Add(1)
+	} else if ok {
 		if intercept := tap.intercept.Swap(nil); intercept != nil {
 			return (*intercept)(func() error { return invoke(context.WithoutCancel(ctx), method, req, reply, cc, opts...) })
 		}

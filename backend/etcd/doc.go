@@ -13,7 +13,14 @@
 //  4. Meanwhile renew the lease, and check that the key is still there (renew.go). If
 //     the client dies, the lease expires and etcd deletes its keys.
 //
-// Connections, failover and the lease itself are in the internal package cluster.
+// Connections, failover, logins and the lease itself are in the internal package cluster.
+//
+// # Records
+//
+// A record is a key outside every name's directory. One transaction writes it if the
+// holder's key still has its create revision, and stamps that key with the number of the
+// Put, so that an earlier Put which arrives late finds itself overtaken (record.go). A
+// record ends with a lease that nobody renews, and that it shares with others (expiry.go).
 //
 // # Leases and terms
 //
@@ -23,12 +30,12 @@
 // its successor. Its proposals are forwarded and committed like any others, so in
 // every release of etcd it can revoke a lease that is in use.
 //
-// So a lease is relied on in one term only. The client reads the term before it asks
-// for the lease, and counts a keep-alive only if a later read shows that term still.
-// Otherwise it gets a new lease and moves each key there with a Put, which keeps the
-// create revision. The former leader can then revoke only an empty lease, or one whose
-// deadline the holder has already seen pass. A lease whose keep-alive fails to restore
-// the TTL, as behind grpc-proxy with passwords, is replaced in the same way.
+// So the lease of the tickets is relied on in one term only. The client reads the term
+// before it asks for the lease, and counts a keep-alive only if a later read shows that
+// term still. Otherwise it gets a new lease and moves each key there with a Put, which
+// keeps the create revision. The former leader can then revoke only an empty lease, or one
+// whose deadline the holder has already seen pass. A lease whose keep-alive fails to
+// restore the TTL, as behind grpc-proxy with passwords, is replaced in the same way.
 //
 // # Invariants
 //

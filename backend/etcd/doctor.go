@@ -74,9 +74,13 @@ func readMember(ctx context.Context, u *backend.URL, addr string) (memberReport,
 	if err != nil {
 		return m, err
 	}
+	user, password, err := u.Login(ctx)
+	if err != nil {
+		return m, err
+	}
 	dial := func(ctx context.Context, _ string) (net.Conn, error) { return u.Dial(ctx, "tcp", addr) }
 	client, err := clientv3.New(clientv3.Config{
-		Context: ctx, Endpoints: []string{addr}, Username: u.Username, Password: u.Password, TLS: u.ClientTLS(addr),
+		Context: ctx, Endpoints: []string{addr}, Username: user, Password: password, TLS: u.ClientTLS(addr),
 		Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(dial)},
 	})
 	if err != nil {

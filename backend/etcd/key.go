@@ -13,6 +13,13 @@ import (
 // let go. It is on the holder's lease, so a renewal finds it at no cost.
 const mark = "/revoked"
 
+// These follow the prefix. No escaped name ends in "%", so under no prefix is either
+// the directory of a name.
+const (
+	recordsDir = "%records%/"
+	sealsDir   = "%seals%/"
+)
+
 // unfit keeps one name's directory out of another's.
 func unfit(r rune) bool { return r == '/' }
 
@@ -20,6 +27,10 @@ func unfit(r rune) bool { return r == '/' }
 func (s *store) dir(name string) string { return s.prefix + backend.EscapeName(name, unfit) + "/" }
 
 func (s *store) key(t backend.Ticket) string { return s.dir(t.Name) + t.ID }
+
+func (s *store) recordKey(name string) string {
+	return s.prefix + recordsDir + backend.EscapeName(name, unfit)
+}
 
 // spareKey is one that the user has rights to, and that no ticket has.
 func spareKey(prefix string) string { return prefix + "%" }
@@ -86,6 +97,11 @@ func removeOp(key string) *pb.RequestOp {
 // onLease holds if key is on the lease.
 func onLease(key string, lease int64) *pb.Compare {
 	return &pb.Compare{Key: []byte(key), Target: pb.Compare_LEASE, TargetUnion: &pb.Compare_Lease{Lease: lease}}
+}
+
+// valueIs holds if key exists, and its value compares so with value, byte by byte.
+func valueIs(key string, result pb.Compare_CompareResult, value []byte) *pb.Compare {
+	return &pb.Compare{Key: []byte(key), Target: pb.Compare_VALUE, Result: result, TargetUnion: &pb.Compare_Value{Value: value}}
 }
 
 // createdAt holds if key was created at rev. A missing key has revision zero.

@@ -122,6 +122,11 @@ func (s *store) conclude(ctx context.Context, checks []*check) error {
 	}
 	slices.Sort(dirs)
 	lists, err := s.list(ctx, slices.Compact(dirs)...)
+	if len(lists) > 0 { // they may show a grant; see announce
+		if err := s.cluster.Recount(ctx, s.strict); err != nil {
+			return err
+		}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, k := range unsure {

@@ -26,7 +26,8 @@ type taken struct {
 	lease   *cluster.Lease
 	rev     int64    // the create revision; zero if the ticket was left out
 	created bool     // by this take, not an earlier one
-	peek    *listing // nil if a watch will show the queue
+	alone   bool     // it was created in an empty directory
+	peek    *listing // nil if it is alone, or a watch will show the queue
 }
 
 type takeCall = merge.Call[take, taken]
@@ -34,6 +35,10 @@ type takeCall = merge.Call[take, taken]
 // sendTakes puts at most one ticket of a name in each transaction, because all
 // that a transaction writes shares one revision, and so one place and one token.
 func (s *store) sendTakes(calls []*takeCall) {
+	if len(calls) == 1 {
+		s.sendRound(calls)
+		return
+	}
 	var rounds [][]*takeCall
 	seen := make(map[string]int, len(calls))
 	for _, c := range calls {
@@ -60,15 +65,17 @@ func (s *store) sendRound(calls []*takeCall) {
 		}
 		return
 	}
+	if c := calls[0]; len(calls) == 1 { // unnested, it needs no decoys
+		reply, err := s.cluster.Txn(s.cluster.Context(), s.takeTxn(c.Req, l))
+		c.Res, c.Err = c.Req.read(l, reply, reply.GetHeader().GetRevision(), err)
+		return
+	}
 	ops := make([]*pb.RequestOp, len(calls))
 	for i, c := range calls {
-		ops[i] = c.Req.op(l, c.Req.ifEmpty || !s.watchOf(c.Req.dir).ready())
+		ops[i] = txnOp(s.takeTxn(c.Req, l))
 	}
 	for i, o := range s.cluster.Commit(s.cluster.Context(), ops, s.decoys) {
-		if errors.Is(o.Err, rpctypes.ErrLeaseNotFound) {
-			l.Retire()
-		}
-		calls[i].Res, calls[i].Err = calls[i].Req.read(l, o)
+		calls[i].Res, calls[i].Err = calls[i].Req.read(l, o.GetResponseTxn(), o.Rev, o.Err)
 	}
 }
 
@@ -82,7 +89,7 @@ func (s *store) decoys(takes []*pb.RequestOp) (branch []*pb.RequestOp) {
 	return append(branch, putOp(spareKey(s.prefix), nil, 0))
 }
 
-func (t take) op(l *cluster.Lease, peek bool) *pb.RequestOp {
+func (s *store) takeTxn(t take, l *cluster.Lease) *pb.TxnRequest {
 	key := t.dir + t.ID
 	txn := &pb.TxnRequest{
 		Compare: []*pb.Compare{createdAt(key, 0)},
@@ -92,21 +99,24 @@ func (t take) op(l *cluster.Lease, peek bool) *pb.RequestOp {
 	if t.ifEmpty {
 		txn.Compare[0].Key, txn.Compare[0].RangeEnd = []byte(t.dir), prefixEnd(t.dir)
 	}
-	if peek {
+	if t.ifEmpty || !s.watchOf(t.dir).ready() {
 		list := listOp(t.dir, peekLimit)
 		txn.Success, txn.Failure = append(txn.Success, list), append(txn.Failure, list)
 	}
-	return txnOp(txn)
+	return txn
 }
 
-func (t take) read(l *cluster.Lease, o cluster.Outcome) (taken, error) {
-	if o.Err != nil {
-		return taken{}, o.Err
+// read interprets etcd's answer to t, given at rev.
+func (t take) read(l *cluster.Lease, reply *pb.TxnResponse, rev int64, err error) (taken, error) {
+	if err != nil {
+		if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+			l.Retire()
+		}
+		return taken{}, err
 	}
-	reply := o.GetResponseTxn()
 	res := taken{lease: l, created: reply.Succeeded}
 	if res.created {
-		res.rev = o.Rev
+		res.rev = rev
 	}
 	for _, kv := range reply.Responses[0].GetResponseRange().GetKvs() {
 		if kv.Lease != l.ID { // an earlier attempt stored it, before the lease was replaced
@@ -115,7 +125,10 @@ func (t take) read(l *cluster.Lease, o cluster.Outcome) (taken, error) {
 		res.rev = kv.CreateRevision
 	}
 	if len(reply.Responses) > 1 {
-		res.peek = newListing(t.dir, o.Rev, reply.Responses[1].GetResponseRange())
+		list := reply.Responses[1].GetResponseRange()
+		if res.alone = res.created && len(list.Kvs) == 1; !res.alone {
+			res.peek = newListing(t.dir, rev, list)
+		}
 	}
 	return res, nil
 }

@@ -21,6 +21,11 @@ func (s *store) guarded(ctx context.Context, op *pb.RequestOp, conditions ...*pb
 
 // sendRemovals deletes keys, and tells each caller whether its key was there.
 func (s *store) sendRemovals(calls []*merge.Call[string, bool]) {
+	if c := calls[0]; len(calls) == 1 { // a plain request costs etcd less
+		reply, err := s.cluster.Delete(s.cluster.Context(), removeOp(c.Req).GetRequestDeleteRange())
+		c.Res, c.Err = reply.GetDeleted() > 0, err
+		return
+	}
 	ops := make([]*pb.RequestOp, len(calls))
 	for i, c := range calls {
 		ops[i] = removeOp(c.Req)

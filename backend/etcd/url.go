@@ -27,7 +27,7 @@ func openURL(ctx context.Context, u *backend.URL) (backend.Backend, error) {
 	if u.Path != "" {
 		return nil, backend.Permanent(errors.New("etcd:// takes no path; use the prefix parameter"))
 	}
-	if (u.Username == "") != (u.Password == "") {
+	if u.Username == "" && u.Password != "" || u.Username != "" && u.Password == "" && u.Credentials == nil {
 		return nil, backend.Permanent(errors.New("etcd:// needs both a user and a password, as in etcd://user:password@host"))
 	}
 	dial := func(host string) (*grpc.ClientConn, error) {
@@ -44,7 +44,7 @@ func openURL(ctx context.Context, u *backend.URL) (backend.Backend, error) {
 			}))
 	}
 	endpoints := func() []string { return u.Hosts }
-	return open(ctx, cluster.Config{Endpoints: endpoints, Dial: dial, User: u.Username, Password: u.Password}, u.Settings)
+	return open(ctx, cluster.Config{Endpoints: endpoints, Dial: dial, Login: u.Login}, u.Settings, u.Require)
 }
 
 // freshTLS makes each handshake with the files as they are then. gRPC reconnects by

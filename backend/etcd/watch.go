@@ -49,12 +49,7 @@ func (s *store) startWatch(dir string) (*watch, error) {
 	w := &watch{dir: dir, waiters: map[string]chan struct{}{}}
 	w.ctx, w.end = context.WithCancelCause(s.cluster.Context())
 	s.watches[dir] = w
-	s.watchers.Go(func() {
-		err := s.follow(w)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.endWatchLocked(w, fmt.Errorf("etcd: watch: %w", err))
-	})
+	s.tasks.Go(func() { s.follow(w) })
 	return w, nil
 }
 
@@ -79,20 +74,28 @@ func (s *store) retireWatches() {
 	}
 }
 
-// follow feeds w until something fails. It never resumes: a new watch lists again.
+// follow sets w up to be fed until something fails. It never resumes: a new watch lists again.
 //
 // It watches from now and lists afterwards. The other way round needs a past
 // revision, which etcd serves up to 100 ms late, and may have compacted.
-func (s *store) follow(w *watch) error {
-	return s.cluster.Watch(w.ctx, []byte(w.dir), prefixEnd(w.dir), func() error {
-		lists, err := s.list(w.ctx, w.dir)
-		if err == nil {
-			w.mu.Lock()
-			defer w.mu.Unlock()
-			w.copyLocked(lists[w.dir])
-		}
-		return err
-	}, w.update)
+func (s *store) follow(w *watch) {
+	fail := func(err error) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.endWatchLocked(w, fmt.Errorf("etcd: watch: %w", err))
+	}
+	if err := s.cluster.Watch(w.ctx, fail, []byte(w.dir), prefixEnd(w.dir), w.update); err != nil {
+		fail(err)
+		return
+	}
+	lists, err := s.list(w.ctx, w.dir)
+	if err != nil {
+		fail(err)
+		return
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.copyLocked(lists[w.dir])
 }
 
 // rev is the revision of the copy. It is zero if there is none yet, or w is nil.

@@ -22,7 +22,9 @@ const (
 // Txn sends req once. After an error that is not [Refused], it may yet be applied.
 func (c *Cluster) Txn(ctx context.Context, req *pb.TxnRequest) (reply *pb.TxnResponse, err error) {
 	err = c.call(ctx, func(ctx context.Context, l *link) error {
-		reply, err = l.kv.Txn(ctx, req, anySize)
+		if reply, err = l.kv.Txn(ctx, req, anySize); err == nil {
+			c.noteEpoch(reply.Header)
+		}
 		return err
 	})
 	return reply, err
@@ -37,6 +39,15 @@ func (c *Cluster) Range(ctx context.Context, req *pb.RangeRequest) (reply *pb.Ra
 	if err = c.call(ctx, read); err != nil && !Refused(err) && ctx.Err() == nil {
 		err = c.call(ctx, read)
 	}
+	return reply, err
+}
+
+// Delete sends req once, as [Cluster.Txn] does.
+func (c *Cluster) Delete(ctx context.Context, req *pb.DeleteRangeRequest) (reply *pb.DeleteRangeResponse, err error) {
+	err = c.call(ctx, func(ctx context.Context, l *link) error {
+		reply, err = l.kv.DeleteRange(ctx, req)
+		return err
+	})
 	return reply, err
 }
 
@@ -102,19 +113,14 @@ func (c *Cluster) commit(ctx context.Context, ops []*pb.RequestOp, otherwise fun
 
 // withoutTxn sends a read or a deletion as a plain request, and fails anything else
 // with full. Over its quota, etcd 3.4 refuses even a transaction that stores nothing.
-func (c *Cluster) withoutTxn(ctx context.Context, op *pb.RequestOp, full error) (o Outcome) {
+func (c *Cluster) withoutTxn(ctx context.Context, op *pb.RequestOp, full error) Outcome {
 	switch req := op.Request.(type) {
 	case *pb.RequestOp_RequestRange:
 		reply, err := c.Range(ctx, req.RequestRange)
 		return Outcome{&pb.ResponseOp{Response: &pb.ResponseOp_ResponseRange{ResponseRange: reply}}, reply.GetHeader().GetRevision(), err}
 	case *pb.RequestOp_RequestDeleteRange:
-		o.Err = c.call(ctx, func(ctx context.Context, l *link) error {
-			reply, err := l.kv.DeleteRange(ctx, req.RequestDeleteRange)
-			o.ResponseOp = &pb.ResponseOp{Response: &pb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: reply}}
-			o.Rev = reply.GetHeader().GetRevision()
-			return err
-		})
-		return o
+		reply, err := c.Delete(ctx, req.RequestDeleteRange)
+		return Outcome{&pb.ResponseOp{Response: &pb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: reply}}, reply.GetHeader().GetRevision(), err}
 	}
 	return Outcome{Err: full}
 }

@@ -7,6 +7,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -15,6 +16,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/outage"
 )
 
 // anySize lifts gRPC's limit of 4 MB, which a long queue or a busy lease exceeds.
@@ -28,13 +30,15 @@ type link struct {
 	leases     pb.LeaseClient
 	header     metadata.MD
 	probe      *pb.RangeRequest // linearizable, as a read is by default
-	closed     context.Context  // ends at close
+	closed     context.Context  // ends at close, or with the Cluster
 	markClosed context.CancelFunc
-	unasked    bool // the client has a login, but the server wanted none
+	user       string // empty if it did not log in
+	unasked    bool   // the client has a login, but the server wanted none
 
 	// As of when the link was made:
 	origin  *pb.ResponseHeader // says which member of which cluster answered
 	members []*pb.Member       // empty behind a proxy
+	census  *census
 
 	mu     sync.Mutex
 	stream *stream // nil while nothing is watched
@@ -55,17 +59,17 @@ func (c *Cluster) connect(ctx context.Context, endpoint string) (*link, error) {
 		header: metadata.Pairs(rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader),
 		probe:  &pb.RangeRequest{Key: []byte(c.config.Probe), CountOnly: true},
 	}
-	l.closed, l.markClosed = context.WithCancel(context.Background())
-	if err = l.logIn(ctx, c.config.User, c.config.Password); err == nil {
-		err = l.identify(l.context(ctx))
+	l.closed, l.markClosed = context.WithCancel(c.ctx)
+	if err = c.logIn(ctx, l); err == nil {
+		err = l.classify(l.identify(l.context(ctx)))
 	}
-	switch err = l.classify(err); {
+	switch {
 	case err == nil && l.origin.GetRaftTerm() == 0:
 		err = backend.Permanent(errors.New("the server imitates etcd without Raft, so its leases cannot be relied on"))
 	case err == nil:
 		return l, nil
-	case errors.Is(err, rpctypes.ErrUserEmpty) && c.config.User == "":
-		err = backend.Permanent(errors.New("etcd wants a user and a password"))
+	case errors.Is(err, rpctypes.ErrUserEmpty) && l.user == "":
+		err = outage.BadLogin(errors.New("etcd wants a user and a password"))
 	case errors.Is(err, rpctypes.ErrPermissionDenied):
 		err = backend.Permanent(fmt.Errorf("permission denied: the user needs readwrite on the prefix %q", c.config.Prefix))
 	}
@@ -73,24 +77,13 @@ func (c *Cluster) connect(ctx context.Context, endpoint string) (*link, error) {
 	return nil, fmt.Errorf("%s: %w", endpoint, err)
 }
 
-func (l *link) logIn(ctx context.Context, user, password string) error {
-	if user == "" {
-		return nil
-	}
-	reply, err := pb.NewAuthClient(l.conn).Authenticate(l.context(ctx), &pb.AuthenticateRequest{Name: user, Password: password})
-	if err == nil {
-		l.header.Set(rpctypes.TokenFieldNameGRPC, reply.Token)
-	} else if l.unasked = errors.Is(classify(err), rpctypes.ErrAuthNotEnabled); !l.unasked {
-		return err
-	}
-	return nil
-}
-
-// identify fills in origin and members.
+// identify fills in origin, members and census.
 func (l *link) identify(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {
-		l.members, err = l.listMembers(ctx)
+		asked := time.Now()
+		l.members, err = l.listMembers(ctx, true)
+		l.census = newCensus(asked, l.members)
 		return err
 	})
 	group.Go(func() error {
@@ -103,8 +96,8 @@ func (l *link) identify(ctx context.Context) error {
 
 // listMembers returns the members of the Raft group, or none if it may not ask.
 // grpc-proxy lists itself and its fellows instead, without IDs.
-func (l *link) listMembers(ctx context.Context) ([]*pb.Member, error) {
-	reply, err := pb.NewClusterClient(l.conn).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
+func (l *link) listMembers(ctx context.Context, linearizable bool) ([]*pb.Member, error) {
+	reply, err := pb.NewClusterClient(l.conn).MemberList(ctx, &pb.MemberListRequest{Linearizable: linearizable})
 	if kind := kindOf(classify(err)); kind == badRequest || kind == badEndpoint {
 		return nil, nil
 	}

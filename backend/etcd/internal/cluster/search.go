@@ -45,6 +45,7 @@ func (c *Cluster) reconnect(suspect *link, rest time.Duration) {
 	defer c.mu.Unlock()
 	if c.failure = err; err == nil {
 		c.link, c.suspect = l, nil
+		c.noteCensusLocked(l.census)
 		c.redial.Reset()
 	}
 	c.search.link, c.search.err = l, err

@@ -3,6 +3,8 @@ package cluster
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -26,15 +28,23 @@ type stream struct {
 	nextID int64
 
 	mu        sync.Mutex
-	receivers map[int64]func(*pb.WatchResponse) // by watch ID
+	receivers map[int64]*receiver // by watch ID
 }
 
-// Watch follows the keys from key up to end, until ctx ends or something fails. It
-// never resumes, and always returns an error.
+// A receiver is one watch on a stream.
+type receiver struct {
+	created chan struct{} // has room for the one confirmation
+	changed func([]*mvccpb.Event)
+	fail    context.CancelCauseFunc
+}
+
+// Watch starts to follow the keys from key up to end, and returns once every later
+// change is sure to be reported. The watch has no goroutine of its own. It lasts until
+// ctx ends, which the caller must see to after an error too, and it never resumes.
 //
-// It calls started once every later change is sure to be reported. It calls changed,
-// which must not block, from another goroutine, and perhaps before started returns.
-func (c *Cluster) Watch(ctx context.Context, key, end []byte, started func() error, changed func([]*mvccpb.Event)) error {
+// If it breaks, it calls fail, which must end ctx. Neither that nor changed may block.
+// They are called from another goroutine, perhaps before Watch returns.
+func (c *Cluster) Watch(ctx context.Context, fail context.CancelCauseFunc, key, end []byte, changed func([]*mvccpb.Event)) error {
 	l, err := c.current(ctx)
 	if err != nil {
 		return err
@@ -43,39 +53,41 @@ func (c *Cluster) Watch(ctx context.Context, key, end []byte, started func() err
 	if err != nil {
 		return err
 	}
-	defer l.leave(s)
-
-	ctx, fail := context.WithCancelCause(ctx)
-	defer fail(nil)
-	defer context.AfterFunc(s.ctx, func() { fail(context.Cause(s.ctx)) })()
-	created := make(chan struct{})
-	confirm := sync.OnceFunc(func() { close(created) })
-	id := s.add(key, end, func(reply *pb.WatchResponse) {
-		switch {
-		case reply.CompactRevision != 0:
-			fail(errCompacted)
-		case reply.Canceled:
-			fail(errors.New("etcd cancelled it: " + reply.CancelReason))
-		case reply.Created:
-			confirm()
-		}
-		if ctx.Err() == nil {
-			changed(reply.Events)
-		}
+	r := &receiver{created: make(chan struct{}, 1), changed: changed, fail: fail}
+	id := s.add(key, end, r)
+	context.AfterFunc(ctx, func() {
+		s.remove(id)
+		l.leave(s)
 	})
-	defer s.remove(id)
-
 	select {
-	case <-created:
-		if err := started(); err != nil {
-			return err
-		}
+	case <-r.created:
+		return nil
 	case <-time.After(c.timeout):
 		return errSilent
+	case <-s.ctx.Done(): // perhaps before r was added
+		return context.Cause(s.ctx)
 	case <-ctx.Done():
+		return context.Cause(ctx)
 	}
-	<-ctx.Done()
-	return context.Cause(ctx)
+}
+
+func (r *receiver) handle(reply *pb.WatchResponse) {
+	switch {
+	case reply.CompactRevision != 0:
+		r.fail(errCompacted)
+		return
+	case reply.Canceled:
+		r.fail(errors.New("etcd cancelled it: " + reply.CancelReason))
+		return
+	case reply.Created:
+		select {
+		case r.created <- struct{}{}:
+		default:
+		}
+	}
+	if len(reply.Events) > 0 {
+		r.changed(reply.Events)
+	}
 }
 
 // join returns the stream of l, which it opens if there is none.
@@ -83,7 +95,7 @@ func (c *Cluster) join(l *link) (*stream, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.stream == nil || l.stream.ctx.Err() != nil {
-		s := &stream{receivers: map[int64]func(*pb.WatchResponse){}}
+		s := &stream{receivers: map[int64]*receiver{}}
 		s.ctx, s.end = context.WithCancelCause(c.ctx)
 		slow := time.AfterFunc(c.timeout, func() { s.end(errSilent) })
 		defer slow.Stop()
@@ -94,7 +106,7 @@ func (c *Cluster) join(l *link) (*stream, error) {
 		}
 		c.mu.Lock()
 		if c.ctx.Err() == nil {
-			c.tasks.Go(func() { s.end(s.receive()) })
+			c.tasks.Go(func() { s.fail(s.receive()) })
 		}
 		c.mu.Unlock()
 		l.stream = s
@@ -113,13 +125,13 @@ func (l *link) leave(s *stream) {
 }
 
 // add asks for a watch. Like remove, it leaves a failure to send for receive to find.
-func (s *stream) add(key, end []byte, receiver func(*pb.WatchResponse)) (id int64) {
+func (s *stream) add(key, end []byte, r *receiver) (id int64) {
 	s.sendMu.Lock()
 	defer s.sendMu.Unlock()
 	id = s.nextID
 	s.nextID++
 	s.mu.Lock()
-	s.receivers[id] = receiver
+	s.receivers[id] = r
 	s.mu.Unlock()
 	create := &pb.WatchCreateRequest{Key: key, RangeEnd: end, WatchId: id}
 	_ = s.rpc.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
@@ -149,10 +161,21 @@ func (s *stream) receive() error {
 			return errors.New(reply.CancelReason)
 		}
 		s.mu.Lock()
-		receiver := s.receivers[reply.WatchId]
+		r := s.receivers[reply.WatchId]
 		s.mu.Unlock()
-		if receiver != nil {
-			receiver(reply)
+		if r != nil {
+			r.handle(reply)
 		}
+	}
+}
+
+// fail ends s, and tells its watches.
+func (s *stream) fail(err error) {
+	s.end(err)
+	s.mu.Lock()
+	receivers := slices.Collect(maps.Values(s.receivers))
+	s.mu.Unlock()
+	for _, r := range receivers {
+		r.fail(context.Cause(s.ctx))
 	}
 }

@@ -1,0 +1,62 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/dlock/dlock/internal/outage"
+)
+
+type login struct{ user, password string }
+
+// logIn uses the credentials as of now. In a rotation the client may have those before
+// the server does, and their source can fail, so it falls back on the last that were accepted.
+func (c *Cluster) logIn(ctx context.Context, l *link) error {
+	if c.config.Login == nil {
+		return nil
+	}
+	user, password, err := c.config.Login(ctx)
+	fresh := login{user, password}
+	switch {
+	case err != nil:
+	case user == "" && password != "":
+		err = outage.BadLogin(errors.New("the credentials have a password and no user"))
+	case user == "":
+		return nil
+	default:
+		if err = l.authenticate(ctx, fresh); err == nil {
+			c.accepted.Store(&fresh)
+		}
+		if !outage.IsBadLogin(err) {
+			return err
+		}
+	}
+	if last := c.accepted.Load(); last != nil && *last != fresh && l.authenticate(ctx, *last) == nil {
+		return nil
+	}
+	return err
+}
+
+func (l *link) authenticate(ctx context.Context, as login) error {
+	l.user = as.user
+	reply, err := pb.NewAuthClient(l.conn).Authenticate(l.context(ctx), &pb.AuthenticateRequest{Name: as.user, Password: as.password})
+	if err = classify(err); err == nil {
+		l.header.Set(rpctypes.TokenFieldNameGRPC, reply.Token)
+	} else if l.unasked = errors.Is(err, rpctypes.ErrAuthNotEnabled); !l.unasked {
+		return err
+	}
+	return nil
+}
+
+// superseded reports whether the credentials now name another user than that of l. The
+// old user's token can outlive its rights.
+func (c *Cluster) superseded(ctx context.Context, l *link) bool {
+	if c.config.Login == nil {
+		return false
+	}
+	user, _, err := c.config.Login(ctx)
+	return err == nil && user != l.user
+}
