@@ -31,7 +31,11 @@ func TestAWorkerFrozenBetweenItsCheckAndItsWrite(t *testing.T) {
 			t.Parallel()
 			url := server(t, kind).URL("ttl=2s")
 			var trials []trial
-			for _, d := range databases {
+			tried := []database{postgres, mariaDB, sqlite}
+			if kind == testbed.Redis {
+				tried = databases // how they isolate has nothing to do with the backend
+			}
+			for _, d := range tried {
 				for _, g := range []guard{lockAlone, twoTransactions, oneTransaction} {
 					b := newBank(t, d)
 					trials = append(trials, trial{Guard: g, Dialect: d.dialect, DSN: b.dsn, Isolation: d.isolation, bank: b})

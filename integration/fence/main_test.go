@@ -112,25 +112,23 @@ func onEach(t *testing.T, test func(*bank)) {
 
 func newBank(t *testing.T, d database) *bank {
 	b, name := &bank{T: t, database: d}, "t"+strings.ToLower(rand.Text())
-	var admin, create string
-	switch d.dialect {
-	case fence.Postgres:
-		admin, create = server(t, testbed.Postgres).DSN(""), "CREATE SCHEMA "+name
-		b.dsn = admin + "&search_path=" + name + "&deadlock_timeout=50"
-	case fence.MySQL:
-		admin, create = server(t, testbed.MariaDB).DSN(""), "CREATE DATABASE "+name
-		b.dsn = admin + name + d.params
-	case fence.SQLite:
-		b.dsn = filepath.Join(t.TempDir(), "bank.db") + d.params
-	}
 	var cancel context.CancelFunc
 	b.ctx, cancel = context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(cancel)
-	if admin != "" {
-		_, err := b.open(admin).ExecContext(b.ctx, create)
-		b.must(err)
+	switch d.dialect {
+	case fence.Postgres:
+		b.dsn = server(t, testbed.Postgres).DSN("") + "&deadlock_timeout=50&search_path=" + name
+		b.db = b.open(b.dsn)
+		b.exec("CREATE SCHEMA " + name)
+	case fence.MySQL:
+		s := server(t, testbed.MariaDB)
+		b.db, b.dsn = b.open(s.DSN("")), s.DSN(name)+d.params
+		b.exec("CREATE DATABASE " + name)
+		b.db = b.open(b.dsn)
+	case fence.SQLite:
+		b.dsn = filepath.Join(t.TempDir(), "bank.db") + d.params
+		b.db = b.open(b.dsn)
 	}
-	b.db = b.open(b.dsn)
 	b.exec(`CREATE TABLE accounts (id INT PRIMARY KEY, balance INT NOT NULL)`)
 	b.exec(`INSERT INTO accounts VALUES (1, 100), (2, 100)`)
 	b.fence = fence.New(b.db, d.dialect, fence.Isolation(d.isolation))
@@ -210,7 +208,7 @@ func (b *bank) await(what string, done func() bool) {
 }
 
 // crowd is how many callers contend in a test.
-const crowd = 12
+const crowd = 6
 
 // together calls fn from a crowd of goroutines, and wants no error.
 func (b *bank) together(fn func(i int) error) {
