@@ -54,6 +54,8 @@ func TestCommand(t *testing.T) {
 		"MinHold": cli.minHold, "Stragglers": cli.stragglers, "Loss": cli.loss, "Deleted": cli.deleted,
 		"GuardKilled": cli.guardKilled, "Inspect": cli.inspect, "Foreign": cli.foreign, "Secrets": cli.secrets,
 		"LateServer": cli.lateServer, "OnlyOwnMessages": cli.onlyOwnMessages, "FullServer": cli.fullServer,
+		"Require": cli.require, "PasswordFile": cli.passwordFile, "WhoHolds": cli.whoHolds, "ListPrefix": cli.listPrefix,
+		"BreakToken": cli.breakToken, "Watch": cli.watch, "OncePer": cli.oncePer, "NextPeriod": cli.nextPeriod,
 		"TerminalGroups": cli.terminalGroups,
 		"TerminalWait":   cli.terminalWait, "TerminalJobs": cli.terminalJobs, "TerminalNoShell": cli.terminalNoShell,
 		"DoctorRedis": cli.doctorRedis, "DoctorRedLock": cli.doctorRedLock, "DoctorSentinel": cli.doctorSentinel,

@@ -3,48 +3,72 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
+	"os"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/spf13/cobra"
+
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/backend"
-	"github.com/dlock/dlock/internal/outage"
 )
 
-// A session is a client, and the settings in force for it.
-type session struct {
-	*dlock.Client
-	info backend.Info
+// A target is the backend that the command line names.
+type target struct {
+	*backend.URL        // its Require includes --require
+	raw          string // may have a password
 }
 
-// connect is dlock.Open, but keeps the TTL and the grace period that it hides.
-func connect(ctx context.Context, u *backend.URL, opts ...dlock.Option) (*session, error) {
-	b, err := outage.Open(ctx, u.Open)
+func findTarget(cmd *cobra.Command) (target, error) {
+	raw := os.Getenv("DLOCK_URL")
+	if flag := cmd.Flag("url"); flag.Changed { // even if empty: a script's unset variable must not pick another backend
+		raw = flag.Value.String()
+	}
+	if strings.TrimSpace(raw) == "" {
+		return target{}, &failure{exitUsage, errors.New("no backend: set DLOCK_URL or --url, such as redis://localhost:6379")}
+	}
+	u, err := backend.ParseURL(raw)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", u, err)
+		return target{}, classify(err)
 	}
-	s := &session{info: b.Info()}
-	if s.Client, err = dlock.New(b, opts...); err != nil {
-		return nil, err
+	u.Require |= cmd.Flag("require").Value.(*requirement).Guarantees
+	return target{u, raw}, nil
+}
+
+// requirement is a flag that adds up, so that a second use weakens nothing.
+type requirement struct{ dlock.Guarantees }
+
+func (r *requirement) Set(text string) error {
+	if strings.TrimSpace(text) == "" { // a script's unset variable must not waive the check
+		return errors.New("want guarantees, such as consensus, or none")
 	}
-	return s, nil
+	var more dlock.Guarantees
+	err := more.UnmarshalText([]byte(text))
+	r.Guarantees |= more
+	return err
+}
+
+func (*requirement) Type() string { return "GUARANTEES" }
+
+func connect(ctx context.Context, u target, opts ...dlock.Option) (*dlock.Client, error) {
+	return dlock.Open(ctx, u.raw, append(opts, dlock.Require(u.Require))...)
 }
 
 // connectBy is connect, but goes on through an outage until the deadline, if that
 // is the later. It tells retrying of each failure that it goes on after.
-func connectBy(ctx context.Context, deadline time.Time, retrying func(error), u *backend.URL, opts ...dlock.Option) (*session, error) {
-	s, err := connect(ctx, u, opts...)
+func connectBy(ctx context.Context, deadline time.Time, retrying func(error), u target, opts ...dlock.Option) (*dlock.Client, error) {
+	c, err := connect(ctx, u, opts...)
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	for errors.Is(err, dlock.ErrUnavailable) && ctx.Err() == nil {
 		retrying(err)
 		earlier := err
-		if s, err = connect(ctx, u, opts...); ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		if c, err = connect(ctx, u, opts...); ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 			err = earlier // the deadline is not the cause
 		}
 	}
-	return s, err
+	return c, err
 }
 
 // A throttle lets the first of a run of errors through, and then fewer and fewer,

@@ -14,7 +14,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dlock/dlock"
-	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/internal/doctor"
 )
 
@@ -61,7 +60,7 @@ The exit code is 1 if a finding is a danger: one that can yield two holders.`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	asJSON := jsonFlag(cmd)
-	cmd.RunE = action(func(cmd *cobra.Command, u *backend.URL, _ []string) error {
+	cmd.RunE = action(func(cmd *cobra.Command, u target, _ []string) error {
 		return untilSignal(catchEndings(), func(ctx context.Context) error {
 			r, err := examine(ctx, u)
 			switch {
@@ -77,24 +76,24 @@ The exit code is 1 if a finding is a danger: one that can yield two holders.`,
 }
 
 // examine looks at the servers even if no lock can be taken: they may show why.
-func examine(ctx context.Context, u *backend.URL) (report, error) {
+func examine(ctx context.Context, u target) (report, error) {
 	r := report{Backend: u.String()}
 	var granted time.Duration
-	s, err := connect(ctx, u, dlock.WithLabel("dlock doctor"))
+	c, err := connect(ctx, u, dlock.WithLabel("dlock doctor"))
 	if err == nil {
-		defer s.Close()
-		granted = s.info.TTL
-		r.Lock, err = takeLocks(ctx, s)
+		defer c.Close()
+		granted, _ = c.Timing()
+		r.Lock, err = takeLocks(ctx, c)
 	}
-	r.Findings = doctor.Examine(ctx, u, granted)
+	r.Findings = doctor.Examine(ctx, u.URL, granted)
 	if err == nil && slices.ContainsFunc(r.Findings, func(f doctor.Finding) bool { return f.Severity == doctor.Danger }) {
 		err = &failure{code: exitDanger}
 	}
 	return r, err
 }
 
-func takeLocks(ctx context.Context, s *session) (*probe, error) {
-	mutex := s.Mutex("dlock-doctor-"+rand.Text(), dlock.MaxWait(probeTime))
+func takeLocks(ctx context.Context, c *dlock.Client) (*probe, error) {
+	mutex := c.Mutex("dlock-doctor-"+rand.Text(), dlock.MaxWait(probeTime))
 	var times []time.Duration
 	for began := time.Now(); len(times) < probeRounds && time.Since(began) < probeTime; {
 		start := time.Now()
@@ -108,11 +107,12 @@ func takeLocks(ctx context.Context, s *session) (*probe, error) {
 		times = append(times, time.Since(start))
 	}
 	slices.Sort(times)
+	ttl, grace := c.Timing()
 	p := &probe{
 		Rounds: len(times), Median: inMilliseconds(times[len(times)/2]), Slowest: inMilliseconds(slices.Max(times)),
-		TTL: inMilliseconds(s.info.TTL), Grace: inMilliseconds(s.info.GracePeriod()), Guarantees: []string{},
+		TTL: inMilliseconds(ttl), Grace: inMilliseconds(grace), Guarantees: []string{},
 	}
-	if g := s.Guarantees(); g != 0 {
+	if g := c.Guarantees(); g != 0 {
 		p.Guarantees = strings.Split(g.String(), "|")
 	}
 	return p, nil

@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/dlock/dlock"
-	"github.com/dlock/dlock/backend"
 )
 
 const (
@@ -41,8 +40,12 @@ type entry struct {
 }
 
 func inspect(ctx context.Context, c *dlock.Client, name string) (lockState, error) {
-	state := lockState{name, []entry{}, []entry{}}
 	found, err := c.Inspect(ctx, name)
+	return stateOf(name, found), err
+}
+
+func stateOf(name string, found []dlock.Entry) lockState {
+	state := lockState{name, []entry{}, []entry{}}
 	for _, e := range found {
 		list := &state.Waiters
 		if e.Held {
@@ -50,7 +53,7 @@ func inspect(ctx context.Context, c *dlock.Client, name string) (lockState, erro
 		}
 		*list = append(*list, entry{e.Mode, e.Permits, e.Token, e.Host, e.PID, e.Label, e.Since, e.Broken, e.Foreign})
 	}
-	return state, err
+	return state
 }
 
 func (s lockState) heldBy() string {
@@ -72,6 +75,36 @@ func (e entry) owner() string {
 		return fmt.Sprintf("%s pid %d", e.Host, e.PID)
 	}
 	return fmt.Sprintf("%s pid %d (%s)", e.Host, e.PID, e.Label)
+}
+
+// String is for a line of text, where a table has a row.
+func (e entry) String() string {
+	parts := []string{plain(e.owner())}
+	if !e.Foreign {
+		parts = append(parts, plain(e.mode()))
+	}
+	if e.Token != 0 {
+		parts = append(parts, fmt.Sprint("token ", e.Token))
+	}
+	if !e.Since.IsZero() {
+		parts = append(parts, "age "+e.age())
+	}
+	if e.Broken {
+		parts = append(parts, "broken")
+	}
+	return strings.Join(parts, ", ")
+}
+
+// describeHolders names the first three.
+func (s lockState) describeHolders() string {
+	var who []string
+	for _, e := range s.Holders[:min(len(s.Holders), 3)] {
+		who = append(who, e.String())
+	}
+	if more := len(s.Holders) - len(who); more > 0 {
+		who = append(who, fmt.Sprint("and ", more, " more"))
+	}
+	return strings.Join(who, "; ")
 }
 
 func (e entry) mode() string {
@@ -101,13 +134,13 @@ func (e entry) row(state string) []string {
 
 // connected is an action that needs a client.
 func connected(fn func(cmd *cobra.Command, c *dlock.Client, args []string) error) func(*cobra.Command, []string) error {
-	return action(func(cmd *cobra.Command, u *backend.URL, args []string) error {
-		s, err := connect(cmd.Context(), u)
+	return action(func(cmd *cobra.Command, u target, args []string) error {
+		c, err := connect(cmd.Context(), u)
 		if err != nil {
 			return err
 		}
-		defer s.Close()
-		return fn(cmd, s.Client, args)
+		defer c.Close()
+		return fn(cmd, c, args)
 	})
 }
 
@@ -115,18 +148,27 @@ func jsonFlag(cmd *cobra.Command) *bool { return cmd.Flags().Bool("json", false,
 
 func newList() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "ls",
+		Use:   "ls [PREFIX]",
 		Short: "List the locks that are held or waited for",
+		Long:  "List the locks that are held or waited for, or those whose names start with PREFIX.",
 		Example: `  dlock ls
+  dlock ls account:
   dlock ls --json | jq -r '.[] | select(.waiters != []) | .name'`,
-		Args:              cobra.ExactArgs(0),
-		ValidArgsFunction: cobra.NoFileCompletions,
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: completeName,
 	}
 	asJSON := jsonFlag(cmd)
-	cmd.RunE = connected(func(cmd *cobra.Command, c *dlock.Client, _ []string) error {
-		states, err := inspectAll(cmd.Context(), c)
-		if err != nil {
+	cmd.RunE = connected(func(cmd *cobra.Command, c *dlock.Client, args []string) error {
+		prefix := strings.Join(args, "")
+		states, err := inspectAll(cmd.Context(), c, prefix)
+		switch {
+		case err != nil:
 			return err
+		case len(states) > 0:
+		case strings.Contains(prefix, "://"):
+			say("no name starts with that; to choose a backend, use --url")
+		case strings.ContainsAny(prefix, "*?"):
+			say("no name starts with %s; a prefix is plain text, with no wildcards", plain(prefix))
 		}
 		if *asJSON {
 			return printJSON(cmd.OutOrStdout(), states)
@@ -142,9 +184,9 @@ func newList() *cobra.Command {
 }
 
 // sortedNames returns the names that it got, even with an error.
-func sortedNames(ctx context.Context, c *dlock.Client) (names []string, err error) {
+func sortedNames(ctx context.Context, c *dlock.Client, prefix string) (names []string, err error) {
 	for name, failed := range c.Names(ctx) {
-		if err = failed; err == nil {
+		if err = failed; err == nil && strings.HasPrefix(name, prefix) {
 			names = append(names, name)
 		}
 	}
@@ -152,8 +194,8 @@ func sortedNames(ctx context.Context, c *dlock.Client) (names []string, err erro
 	return slices.Compact(names), err
 }
 
-func inspectAll(ctx context.Context, c *dlock.Client) ([]lockState, error) {
-	names, err := sortedNames(ctx, c)
+func inspectAll(ctx context.Context, c *dlock.Client, prefix string) ([]lockState, error) {
+	names, err := sortedNames(ctx, c, prefix)
 	if err != nil {
 		return nil, err
 	}
@@ -210,20 +252,20 @@ func (s lockState) print(cmd *cobra.Command, asJSON bool) error {
 
 func completeName(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
 	const directive = cobra.ShellCompDirectiveNoFileComp
-	u, err := backendURL(cmd)
+	u, err := findTarget(cmd)
 	if err != nil || len(args) > 0 {
 		return nil, directive
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), completeTime)
 	defer cancel()
-	s, err := connect(ctx, u)
+	c, err := connect(ctx, u)
 	if err != nil {
 		return nil, directive
 	}
-	defer s.Close()
-	names, _ := sortedNames(ctx, s.Client)
+	defer c.Close()
+	names, _ := sortedNames(ctx, c, typed)
 	// Anyone can name a lock, and bash expands what it is offered.
-	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, typed) || !shellWord.MatchString(name) }), directive
+	return slices.DeleteFunc(names, func(name string) bool { return !shellWord.MatchString(name) }), directive
 }
 
 var shellWord = regexp.MustCompile(`^[\pL\pN_./:@+=,-]+$`)

@@ -70,6 +70,15 @@ func printJSON[T any](w io.Writer, value T) error {
 	return err
 }
 
+// printJSONLine is for a stream of values.
+func printJSONLine[T any](w io.Writer, value T) error {
+	text, err := json.Marshal(value)
+	if err == nil {
+		_, err = fmt.Fprintln(w, escape(string(text)))
+	}
+	return err
+}
+
 func printTable(w io.Writer, rows [][]string) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	for _, row := range rows {

@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/dlock/dlock"
-	"github.com/dlock/dlock/backend"
 )
 
 func TestOutputCannotDriveATerminal(t *testing.T) {
@@ -43,9 +42,7 @@ func TestRedactHidesPasswords(t *testing.T) {
 }
 
 func TestListIsSortedAndNamesHolders(t *testing.T) {
-	u, err := backend.ParseURL("mem://")
-	must(t, err)
-	s, err := connect(t.Context(), u, dlock.WithLabel("job"))
+	s, err := dlock.Open(t.Context(), "mem://", dlock.WithLabel("job"))
 	must(t, err)
 	defer s.Close()
 	for _, l := range []dlock.Locker{s.Semaphore("b", 3), s.Semaphore("b", 3), s.Mutex("a")} {
@@ -53,7 +50,7 @@ func TestListIsSortedAndNamesHolders(t *testing.T) {
 		must(t, err)
 		defer lease.Unlock()
 	}
-	states, err := inspectAll(t.Context(), s.Client)
+	states, err := inspectAll(t.Context(), s, "")
 	must(t, err)
 	if len(states) != 2 || states[0].Name != "a" || states[1].Holders[0].mode() != "permit/3" || !strings.HasSuffix(states[1].heldBy(), "(job) and 1 more") {
 		t.Errorf("got %+v", states)

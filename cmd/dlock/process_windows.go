@@ -30,7 +30,9 @@ func supervise(cmd *exec.Cmd, lease *dlock.Lease, _ time.Duration, signals chan 
 		case <-signals: // the console has told the command too
 			end.cancelled = true
 		case <-done:
-			end.status = &failure{code: cmd.ProcessState.ExitCode()}
+			if !cmd.ProcessState.Success() {
+				end.status = &failure{code: cmd.ProcessState.ExitCode()}
+			}
 			return end, nil
 		}
 	}

@@ -8,28 +8,31 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
 	"github.com/dlock/dlock"
-	"github.com/dlock/dlock/backend"
 )
 
 const (
 	noticeAfter = 300 * time.Millisecond // keeps a short wait quiet
 	maxPermits  = 10_000                 // as Client.Semaphore has it
+	maxLabel    = 256                    // as dlock.WithLabel has it
 )
 
 type runner struct {
-	name                   string
+	name, label            string
 	argv                   []string
 	nonblock, shared       bool
 	wait, minHold, maxHold duration
+	period                 duration
 	busyCode               uint8
 	permits                int
 
@@ -48,6 +51,10 @@ DLOCK_TOKEN. The lock is held until everything that it started has ended, except
 what it started with setsid. If the lock is lost, they all get TERM, then KILL,
 before anyone else is granted it.
 
+With --once-per, the command runs unless it has succeeded in this period, on any
+host. Periods start on the hour or at midnight, in UTC. A host that finds it
+running waits, and takes over if that run fails.
+
 A DURATION is a number of seconds, or has units: 0.5, 90s, 1h30m.
 
 The exit code is the command's, or:
@@ -58,8 +65,8 @@ The exit code is the command's, or:
 		Example: `  # One deploy at a time; give up after five minutes.
   dlock run -w 5m deploy -- ./deploy.sh production
 
-  # In every host's crontab: one runs it, and the others quietly do not.
-  dlock run -n -E 0 --min-hold 30s nightly-report -- ./report
+  # In every host's crontab: one runs it each hour, and the others exit 0.
+  dlock run --once-per 1h report -- ./report
 
   # At most three at once, for at most an hour each.
   dlock run --permits 3 --max-hold 1h backups -- ./backup`,
@@ -74,8 +81,11 @@ The exit code is the command's, or:
 	flags.IntVar(&r.permits, "permits", 0, "take one of `N` permits of a semaphore")
 	flags.Var(&r.maxHold, "max-hold", "stop the command this long after the grant")
 	flags.Var(&r.minHold, "min-hold", "keep the lock this long after the grant, even if the command has ended")
+	flags.Var(&r.period, "once-per", "run only if no host has succeeded in this period; makes 0 the default of -E")
+	flags.StringVar(&r.label, "label", "", "show others this `TEXT` beside the host and pid (default the command's name)")
+	cmd.MarkFlagsMutuallyExclusive("once-per", "min-hold")
 	cmd.MarkFlagsMutuallyExclusive("nonblock", "wait")
-	cmd.MarkFlagsMutuallyExclusive("shared", "permits")
+	cmd.MarkFlagsMutuallyExclusive("shared", "permits", "once-per")
 	return cmd
 }
 
@@ -93,36 +103,49 @@ func (r *runner) parse(cmd *cobra.Command, args []string) error {
 		return errors.New("--permits must be from 1 to 10,000")
 	case r.maxHold.given && r.maxHold.value <= r.minHold.value:
 		return errors.New("--max-hold must be more than zero, and more than --min-hold")
+	case r.period.given && (r.period.value < minPeriod || r.period.value > maxPeriod):
+		return errors.New("--once-per must be from 1s to 8784h, which is a leap year")
+	case len(r.label) > maxLabel || !utf8.ValidString(r.label):
+		return errors.New("--label must be UTF-8 of at most 256 bytes")
+	}
+	if !cmd.Flags().Changed("label") { // the arguments stay out of it, since they can hold secrets
+		r.label = fmt.Sprintf("%.64s", strings.ToValidUTF8(filepath.Base(r.argv[0]), "?"))
+	}
+	if r.period.given && !cmd.Flags().Changed("conflict-exit-code") {
+		r.busyCode = 0
 	}
 	return nil
 }
 
-func (r *runner) run(_ *cobra.Command, u *backend.URL, _ []string) error {
-	deadline := time.Now().Add(r.wait.value)
+func (r *runner) run(_ *cobra.Command, u target, _ []string) error {
+	start := time.Now()
+	deadline := start.Add(r.wait.value)
 	if _, err := r.command(); err != nil { // before a long wait, not after it
 		return cannotRun(err)
 	}
-	// The arguments stay out of the label, since they can hold secrets.
-	label := fmt.Sprintf("%.64s", strings.ToValidUTF8(filepath.Base(r.argv[0]), "?"))
 
-	var s *session
+	var c *dlock.Client
 	var lease *dlock.Lease
 	signals := catchEndings()
 	catch(make(chan os.Signal, 1), syscall.SIGPIPE) // a message that nobody reads must not end the run
 	err := untilSignal(signals, func(ctx context.Context) (err error) {
-		if s, err = connectBy(ctx, deadline, r.sayWhy, u, dlock.WithLabel(label), dlock.WithObserver(r.observe)); err == nil {
-			lease, err = r.acquire(ctx, s.Client, deadline)
+		if c, err = connectBy(ctx, deadline, r.sayWhy, u, dlock.WithLabel(r.label), dlock.WithObserver(r.observe)); err == nil {
+			lease, err = r.acquire(ctx, c, deadline)
 		}
 		return err
 	})
-	if s != nil {
-		defer s.Close()
+	if c != nil {
+		defer c.Close()
 	}
 	if lease == nil {
 		return err
 	}
-	if err == nil {
-		err = r.hold(lease, s.info.GracePeriod(), signals)
+	switch _, grace := c.Timing(); {
+	case err != nil:
+	case r.period.given:
+		err = r.oncePer(c, lease, start, signals, func(env string) error { return r.hold(lease, grace, signals, env) })
+	default:
+		err = r.hold(lease, grace, signals)
 	}
 	switch failed := lease.Unlock(); {
 	case errors.Is(failed, dlock.ErrLost):
@@ -164,18 +187,32 @@ func (r *runner) acquire(ctx context.Context, c *dlock.Client, deadline time.Tim
 		defer stop()
 	}
 	lease, err := r.locker(c, deadline).Lock(ctx)
-	switch {
-	case errors.Is(err, dlock.ErrBusy) && r.busyCode == 0:
-		return nil, &failure{}
-	case errors.Is(err, dlock.ErrBusy):
-		return nil, &failure{int(r.busyCode), fmt.Errorf("%s is busy", plain(r.name))}
+	if errors.Is(err, dlock.ErrBusy) {
+		return nil, r.busy(err)
 	}
 	return lease, err
 }
 
+func (r *runner) impatient() bool { return r.nonblock || r.wait.given }
+
+// busy is the end of a run that has met a rival.
+func (r *runner) busy(err error) error {
+	if r.busyCode == 0 {
+		return &failure{}
+	}
+	text := plain(r.name) + " is busy"
+	if b, ok := errors.AsType[*dlock.BusyError](err); ok && len(b.Holders) > 0 {
+		text += ": held by " + stateOf(r.name, b.Holders).describeHolders()
+	}
+	return &failure{int(r.busyCode), errors.New(text)}
+}
+
 func (r *runner) locker(c *dlock.Client, deadline time.Time) dlock.Locker {
 	var opts []dlock.LockOption
-	if r.nonblock || r.wait.given {
+	if r.busyCode != 0 {
+		opts = append(opts, dlock.ExplainBusy())
+	}
+	if r.impatient() {
 		opts = append(opts, dlock.MaxWait(max(time.Until(deadline), 0))) // connecting was part of the wait
 	}
 	if r.maxHold.given {
@@ -207,13 +244,13 @@ func (r *runner) sayWhoHolds(ctx context.Context, c *dlock.Client) {
 }
 
 // hold runs the command, and returns when the lock may be released.
-func (r *runner) hold(lease *dlock.Lease, grace time.Duration, signals chan os.Signal) error {
+func (r *runner) hold(lease *dlock.Lease, grace time.Duration, signals chan os.Signal, env ...string) error {
 	earliest := time.After(r.minHold.value)
 	cmd, err := r.command() // again, since the last holder may have moved it
 	if err != nil {
 		return cannotRun(err)
 	}
-	cmd.Env = append(os.Environ(), "DLOCK_NAME="+r.name, fmt.Sprint("DLOCK_TOKEN=", lease.Token()))
+	cmd.Env = slices.Concat(os.Environ(), env, []string{"DLOCK_NAME=" + r.name, fmt.Sprint("DLOCK_TOKEN=", lease.Token())})
 	end, err := supervise(cmd, lease, grace, signals)
 	if err != nil {
 		return err

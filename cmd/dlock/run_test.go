@@ -42,10 +42,11 @@ func TestConnectRetriesForTheWait(t *testing.T) {
 		{"soon", time.Hour, 0, exitRefused, 0},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			u, err := backend.ParseURL("late://?after=" + tc.after)
+			raw := "late://?after=" + tc.after
+			u, err := backend.ParseURL(raw)
 			must(t, err)
 			start, told := time.Now(), 0
-			s, err := connectBy(t.Context(), start.Add(tc.wait), func(error) { told++ }, u)
+			s, err := connectBy(t.Context(), start.Add(tc.wait), func(error) { told++ }, target{u, raw})
 			took := time.Since(start)
 			if err == nil {
 				must(t, s.Close())

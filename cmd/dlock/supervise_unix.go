@@ -201,7 +201,9 @@ func (s *supervisor) forward(sig syscall.Signal) {
 
 func (s *supervisor) ended(status syscall.WaitStatus) {
 	if !status.Signaled() {
-		s.end.status = &failure{code: status.ExitStatus()}
+		if code := status.ExitStatus(); code != 0 {
+			s.end.status = &failure{code: code}
+		}
 		return
 	}
 	typed := status.Signal() == syscall.SIGINT && !s.interrupted && s.terminal.heldBy(s.tree.group)
