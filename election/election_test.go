@@ -213,7 +213,8 @@ func TestObserveYieldsEachTermOnce(t *testing.T) {
 		if want := []string{none, a, a, none, `"" false context canceled`}; !slices.Equal(seen, want) {
 			t.Errorf("saw %q, want %q", seen, want)
 		}
-		for range election.Observe(t.Context(), c, "office") {
+		for _, err := range election.Observe(t.Context(), c, "office") {
+			wantErr(t, err, nil)
 			break // the bubble fails if this leaves a goroutine
 		}
 	})

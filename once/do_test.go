@@ -173,7 +173,7 @@ func TestKeep(t *testing.T) {
 		wantDo(t, h, "ever", "1", false, once.Keep(math.MaxInt64))
 		time.Sleep(time.Minute - 1)
 		wantDo(t, h, "minute", "1", true)
-		time.Sleep(2)
+		time.Sleep(2 * time.Nanosecond)
 		wantDo(t, h, "minute", "1", false)
 		h = h.restartAfter(t, 24*time.Hour-2*time.Minute)
 		wantDo(t, h, "default", "1", true)

@@ -26,10 +26,10 @@ func main() {
 	defer client.Close()
 
 	var queries atomic.Int64
-	query := func(context.Context, once.Attempt) ([]byte, error) {
+	query := func(ctx context.Context, _ once.Attempt) ([]byte, error) {
 		queries.Add(1)
 		time.Sleep(100 * time.Millisecond)
-		return []byte("the home page"), nil
+		return []byte("the home page"), ctx.Err()
 	}
 	var requests sync.WaitGroup
 	for range 50 {
