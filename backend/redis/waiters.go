@@ -15,19 +15,19 @@ type waiters struct {
 }
 
 // A waiter is one ticket, from just before its Enqueue to the end of its Wait.
+// waiters.mu guards it.
 type waiter struct {
-	woken chan struct{}
-
-	// waiters.mu guards the rest.
-	queued  int64 // the token in the reply to the request
-	granted int64 // the token in the published grant
+	woken   bool
+	asleep  chan struct{} // set while Wait blocks; most tickets never wait
+	queued  int64         // the token in the reply to the request
+	granted int64         // the token in the news of the grant
 	recheck *time.Timer
 }
 
 func (w *waiter) wake() {
-	select {
-	case w.woken <- struct{}{}:
-	default:
+	if w.woken = true; w.asleep != nil {
+		close(w.asleep)
+		w.asleep = nil
 	}
 }
 
@@ -36,7 +36,7 @@ func (ws *waiters) add(id string) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	ws.dropLocked(id)
-	ws.byID[id] = &waiter{woken: make(chan struct{}, 1)}
+	ws.byID[id] = &waiter{}
 }
 
 func (ws *waiters) drop(id string) {
@@ -65,7 +65,7 @@ func (ws *waiters) with(id string, fn func(*waiter)) {
 // says when one could come.
 func (ws *waiters) queued(id string, r redisnode.Reply) {
 	ws.with(id, func(w *waiter) {
-		w.queued, w.recheck = r.Token, time.AfterFunc(r.Recheck, w.wake)
+		w.queued, w.recheck = r.Token, time.AfterFunc(r.Recheck, func() { ws.Look(id) })
 	})
 }
 
@@ -82,16 +82,20 @@ func (ws *waiters) renewed(id string, r redisnode.Reply) {
 // server has granted it, and otherwise zero. A grant with another token was for
 // an entry that has since lapsed and been added anew.
 func (ws *waiters) wait(ctx context.Context, id string) (token int64, err error) {
-	var woken chan struct{}
-	ws.with(id, func(w *waiter) { woken = w.woken })
-	if woken == nil {
-		return 0, nil
-	}
 	defer ws.drop(id)
-	select {
-	case <-woken:
-	case <-ctx.Done():
-		return 0, ctx.Err()
+	var asleep chan struct{}
+	ws.with(id, func(w *waiter) {
+		if !w.woken {
+			asleep = make(chan struct{})
+			w.asleep = asleep
+		}
+	})
+	if asleep != nil {
+		select {
+		case <-asleep:
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		}
 	}
 	ws.with(id, func(w *waiter) {
 		if w.granted == w.queued {

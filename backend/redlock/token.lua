@@ -1,9 +1,9 @@
 -- How a node answers the token that a client proposes. Package vote has the argument.
 
--- A vote is an operation's last argument: the ticket's place in the queue, its
--- attempt on this node, a token, and whether that is final.
+-- A vote is an operation's last argument: a token, the ticket's place in the queue,
+-- its attempt on this node, and whether the token is final.
 local function read_vote(text)
-  local place, attempt, token, final = string.match(text, '^(%d+) (%d+) (%d+) (%l+)$')
+  local token, place, attempt, final = string.match(text, '^(%d+) (%d+) (%d+) (%l+)$')
   return { place = place, attempt = tonumber(attempt), token = tonumber(token), final = final == 'true' }
 end
 
@@ -11,17 +11,34 @@ end
 -- be near this clock, so that the clock is still a floor after a loss of data.
 local NEAR = 250000
 
+local function is_near(token) return token - micros() <= NEAR and micros() - token <= NEAR end
+
+local function accepts(token) return token > last_token(micros() + NEAR) and is_near(token) end
+
 -- vote_token records and returns the token of a ticket that holds here. It had
 -- another if it has held since an earlier answer, and otherwise 0.
 --
 -- A final token is the highest that a majority gave. It stands here only if the
 -- ticket has held since it got one no higher: else a rival may have been between.
 local function vote_token(vote, had)
-  local last, token = last_token(micros() + NEAR), vote.token
-  local confirms = vote.final and had > 0 and had <= token
-  if confirms or token > last and math.abs(token - micros()) <= NEAR then return record_token(token) end
+  local token = vote.token
+  if accepts(token) or vote.final and had > 0 and had <= token then return record_token(token) end
   return next_token()
 end
 
-first_token = function(text) return vote_token(read_vote(text), 0) end
+first_token = function(vote)
+  local text = string.match(vote, '^%d+')
+  local token = tonumber(text)
+  if accepts(token) then return record_token(token, text) end
+  return next_token()
+end
+
+-- A client's proposals rise, and a gap above the last would refuse its next.
+foresee = function(token)
+  for i = count, 2, -1 do
+    local last = tonumber(string.match(ARGV[4 * i + 3], '^%d+') or '')
+    if last then return is_near(last) and last or token end
+  end
+  return token
+end
 

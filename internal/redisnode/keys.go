@@ -13,11 +13,14 @@ type keyspace struct {
 	cluster bool
 }
 
-func (k keyspace) plain(name string) string {
+func (k keyspace) plain(name string) string { return k.prefix + escape(name) + name }
+
+// escape returns what goes before a name in its plain key.
+func escape(name string) string {
 	if strings.HasPrefix(name, "~") {
-		return k.prefix + "~" + name
+		return "~"
 	}
-	return k.prefix + name
+	return ""
 }
 
 // name reverses plain.

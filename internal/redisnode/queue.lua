@@ -160,7 +160,7 @@ local function settle(q)
     forget(q, id)
     if expiry then
       hold(q, t, expiry)
-      notify(t, t.token)
+      if t ~= q.writer or t.client ~= q.remover then notify(t, t.token) end -- see ops.remove
     end
   end
 end

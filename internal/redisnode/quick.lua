@@ -1,31 +1,47 @@
 -- The two common cases: a writer takes a name that nobody else wants, and gives
 -- it back. They do what ops.lua would, and spare the server setting up the rest
--- of the script, which costs more than the work itself.
+-- of the script, which costs more than the work itself. A reply here is a bare
+-- number: the ticket holds with that token or, for a removal, has held until now.
 
-local WAITING, HELD, BROKEN, GONE = 1, 2, 3, 4
-local count, replies = (#KEYS - 2) / 4, {}
+local replies, freed = {}, {}
 
-local function quick(i)
-  local key, leases, verb, id = KEYS[4 * i - 1], KEYS[4 * i + 1], ARGV[4 * i], ARGV[4 * i + 1]
-  if verb == 'remove' then
-    if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' or call('EXISTS', leases) == 1 then return end
-    call('DEL', key)
-    changed(key)
-    return { HELD }
-  elseif verb == 'enqueue' or verb == 'try' then
-    local record = ARGV[4 * i + 2]
-    local rest = string.match(record, '^dlock1 %x+ waiting 0() %d+ write ')
-    if not rest or call('EXISTS', key, leases) > 0 or guarded() then return end
-    local token = first_token(ARGV[4 * i + 3])
-    call('SET', key, 'dlock1 ' .. id .. ' held ' .. token .. string.sub(record, rest), 'PX', ARGV[1])
-    changed(key)
-    return { HELD, tonumber(token) }
+-- quick stops at the first operation that it cannot do, so that those on one name
+-- keep their order. It only notes the keys to delete.
+local function quick()
+  local keys, args, sub = KEYS, ARGV, string.sub
+  local leases = {}
+  for i = 1, count do leases[i] = keys[4 * i + 1] end
+  if count == 1 and args[4] ~= 'remove' then leases[2] = keys[3] end -- so that a busy try writes nothing
+  local queues = call('EXISTS', unpack(leases))
+  if queues >= count then return end
+
+  for i = 1, count do
+    local key, verb, id = keys[4 * i - 1], args[4 * i], args[4 * i + 1]
+    if queues > 0 and call('EXISTS', leases[i]) == 1 then return end
+    if verb == 'remove' then
+      if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' then return end
+      freed[#freed + 1], replies[i] = key, 0
+    elseif verb == 'enqueue' or verb == 'try' then
+      local record = args[4 * i + 2] -- 'dlock1 <id> waiting 0' has 49 bytes
+      if sub(record, 41, 58) ~= 'waiting 0 0 write ' or guard > 0 and guarded() then return end
+      local text, token = first_token(args[4 * i + 3])
+      if not call('SET', key, 'dlock1 ' .. id .. ' held ' .. text .. sub(record, 50), 'NX', 'PX', args[1]) then return take_back() end
+      replies[i] = token
+      if watched ~= false then changed(key) end
+    else
+      return
+    end
   end
 end
 
-for i = 1, count do
-  local ok, reply = pcall(quick, i)
-  if not (ok and reply) then break end
-  replies[i] = reply
+pcall(quick) -- the operation that failed will fail again, and be reported
+if freed[1] and not pcall(call, 'DEL', unpack(freed)) then
+  for i = 1, #replies do
+    if replies[i] == 0 then replies[i] = false end
+  end
+else
+  for i = 1, #freed do
+    if watched ~= false then changed(freed[i]) end
+  end
+  if #replies == count then return replies end
 end
-if #replies == count then return replies end
