@@ -81,12 +81,14 @@ var localCASTrials = []trial{
 	{watchEscapesNames, "Rule14_Watch/Names", `Watch of "a " to show`},
 	{watchDiesQuietly, "Servers/Rule14_WatchesDie", "no longer notified"},
 	{oneOwnerForAll, "Rule15_Labels/OneForEachAcquisition", "gives the labels"},
-	{oneOwnerForAll, "Rule15_Labels/ExplainABusyLock", "want the one holder with its label"},
+	{labelIsDropped, "Rule15_Labels/ExplainABusyLock", "want the one holder with its label"},
 	{labelIsTrimmed, "Rule15_Labels/AreText", "gives the labels"},
 	{downgradeDropsOwner, "Rule15_Labels/LastAsLongAsTheHold/Downgraded", "gives the labels"},
 	{tokenIsThePlace, "Break/ByToken/Writer", "the lease has ended"},
 	{pingsShareAName, "Ping/DisturbsNobody", "beside others"},
 	{pingLeavesAKey, "Ping/LeavesNothing", "what is stored to fall back"},
+	{getCaches, "Workload/RandomFaults", "stale record"},
+	{oneOwnerForAll, "Workload/RandomFaults", "the label of another call"},
 }
 
 // These flaws lie between a request and its reply, or in how a connection is

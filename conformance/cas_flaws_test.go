@@ -77,6 +77,7 @@ const (
 	showsTheDead        flaw = "QueueShowsTheDead"
 
 	oneOwnerForAll       flaw = "OneOwnerForAllTickets"
+	labelIsDropped       flaw = "LabelIsNotStored"
 	labelIsTrimmed       flaw = "LabelIsTrimmed"
 	downgradeDropsOwner  flaw = "DowngradeDropsTheOwner"
 	tokenIsThePlace      flaw = "QueueGivesThePlaceAsToken"

@@ -26,8 +26,12 @@ func (c *casClient) Enqueue(ctx context.Context, t backend.Ticket, try bool) (ba
 	sent := time.Now()
 	switch c.flaw {
 	case oneOwnerForAll:
-		owner, _ := c.cache.LoadOrStore("", t.Owner)
-		t.Owner = owner.(backend.Owner)
+		if t.Owner.Label != "" {
+			owner, _ := c.cache.LoadOrStore("", t.Owner)
+			t.Owner = owner.(backend.Owner)
+		}
+	case labelIsDropped:
+		t.Owner.Label = ""
 	case labelIsTrimmed:
 		t.Owner.Label = strings.TrimSpace(t.Owner.Label)
 	}

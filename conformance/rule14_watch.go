@@ -140,6 +140,7 @@ func watchFollowsTheHolders(e *env) {
 			e.unlock(third)
 			o.sees(prompt, second)
 		}
+		e.sleep(settle / 2) // so that no reading of the last change can show the next
 		e.unlock(second)
 		o.sees(prompt)
 	}

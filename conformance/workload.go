@@ -39,6 +39,7 @@ func (p *peer) underFaults(name string) workload.Target {
 		spoil("Enqueue loses its reply", opEnqueue, loseReply),
 		spoil("Wait fails", opWait, fail),
 		spoil("Renew fails", opRenew, fail),
+		spoil("Put loses its reply", opPut, loseReply),
 		spoil("Remove fails", opRemove, fail),
 		spoil("Remove loses its reply", opRemove, loseReply),
 	})

@@ -126,8 +126,11 @@ func soak(t *testing.T, s *testbed.Setup, length time.Duration) {
 		goroutines, heap = append(goroutines, runtime.NumGoroutine()), append(heap, int(stats.HeapAlloc>>10))
 	}
 
-	t.Logf("%v: %d grants, %d of them lost; %d calls gave up; %d network faults and %d server faults; 0 violations; 0 keys after each of %d rounds",
-		time.Since(began).Round(time.Second), w.Grants, w.Lost, w.GaveUp, w.Faults, len(heap), len(heap))
+	t.Logf("%v: %d grants, %d of them lost; %d calls gave up; %d puts, %d gets and %d sightings; %d network faults and %d server faults; 0 violations; 0 keys after each of %d rounds",
+		time.Since(began).Round(time.Second), w.Grants, w.Lost, w.GaveUp, w.Puts, w.Gets, w.Sightings, w.Faults, len(heap), len(heap))
+	if min(w.Puts, w.Gets, w.Sightings) == 0 {
+		t.Error("records or watches went unchecked")
+	}
 	soakFlat(t, "goroutines", goroutines)
 	soakFlat(t, "KiB of heap", heap)
 	if t.Failed() {

@@ -17,6 +17,32 @@ mkdir "$work/dlock"
 tar -xf "$work/release.tar" -C "$work/dlock"
 rm -r "$work/dlock/integration" "$work/dlock/internal/workload" "$work/dlock/internal/faultnet"
 cp -R internal/workload internal/faultnet internal/outage "$work/dlock/internal"
+# The release has no records, watches or labels, and the workload must still compile.
+cat >"$work/dlock/later.go" <<'GO'
+package dlock
+
+import (
+	"context"
+	"errors"
+	"iter"
+	"time"
+)
+
+type Record struct {
+	Value []byte
+	Token int64
+}
+
+var ErrNoRecord = errors.New("no record")
+
+func (*Lease) Put(context.Context, []byte, time.Duration) error { return errors.ErrUnsupported }
+func (*Client) Get(context.Context, string) (Record, error)     { return Record{}, errors.ErrUnsupported }
+func Label(string) LockOption                                   { return func(*lock) error { return nil } }
+
+func (*Client) Watch(context.Context, string) iter.Seq2[[]Entry, error] {
+	return func(yield func([]Entry, error) bool) { yield(nil, errors.ErrUnsupported) }
+}
+GO
 cp integration/go.mod integration/go.sum "$work"
 go mod edit -replace "$(go list -m)=$work/dlock" "$work/go.mod"
 

@@ -1,6 +1,10 @@
 package simulation
 
-import "time"
+import (
+	"time"
+
+	"github.com/dlock/dlock/internal/outage"
+)
 
 // The bounds that runs are held to. They come from the contract, and not from
 // what the backends are seen to do. docs/simulation.md states them too.
@@ -30,3 +34,18 @@ const overtakes = 10
 
 // returnTime is how long a call may go on after its wait was to end.
 const returnTime = 3 * time.Second
+
+// catchUpTime is how long an observer may take to see the present after a fault: a
+// connection that has gone mute must be found out, and a name be read unasked.
+func (s *scenario) catchUpTime() time.Duration {
+	return s.promptTime() + noticeTime(s.longestTTL()) + 2*outage.Limit
+}
+
+// recordTime is how long a node may have anything of a record: its keep on the
+// slowest clock, and time for the requests that could still bring an older one back.
+func recordTime(keep time.Duration) time.Duration {
+	if keep == 0 {
+		return 0
+	}
+	return lapseTime(keep) + 2*outage.Limit
+}

@@ -50,6 +50,7 @@ func TestChecksSeePlantedFlaws(t *testing.T) {
 			s.faults = append(s.faults, fault{kind: silence, at: at, length: 15 * time.Second, clients: 1 << (i % 2), nodes: 1, way: bothWays})
 		}
 	}
+	records := func(s *scenario) { s.mix.Keep, s.mix.Brief, s.mix.Stay = time.Minute, time.Second, 4*time.Second }
 	// A restart of no node switches off the checks of safety, which would fail first.
 	unclaimed := func(s *scenario) { s.storage, s.faults = forgetful, []fault{{kind: restart}} }
 	for name, c := range map[string]struct {
@@ -81,6 +82,18 @@ func TestChecksSeePlantedFlaws(t *testing.T) {
 			_ = n.data.Set("left over", "")
 			return ""
 		}), Residue},
+		"records that end early": {1, records, on("SET", func(_ *node, args []string) string {
+			if strings.Contains(args[1], "record") && len(args) == 5 {
+				args[4] = "1"
+			}
+			return ""
+		}), workload.StaleRecord},
+		"observers that are not notified": {1, records, on("PUBLISH", func(_ *node, args []string) string {
+			if strings.Contains(args[1], "watch") {
+				return integer(1)
+			}
+			return ""
+		}), Unseen},
 		"a goroutine that stays": {1, nil, on("DEL", func(*node, []string) string {
 			go plantedLeak()
 			return ""

@@ -25,6 +25,8 @@ type run struct {
 	*network
 	members []*workload.Client
 	workers []*workload.Worker
+	// observers are one for each client, in a run that has records.
+	observers []*workload.Worker
 	// acts has a channel for each client. A fault that waits for its cue receives
 	// from it when a worker is about to take or give up a lock.
 	acts []chan struct{}
@@ -48,6 +50,13 @@ func (r *run) play(seed uint64) *workload.Violation {
 		}
 	}
 
+	for i := 0; i < len(r.clients) && r.mix.Keep > 0; i++ {
+		r.observers = append(r.observers, &workload.Worker{
+			Name: r.clients[i].name + "0", Client: r.members[i], History: r.history, Mix: r.mix,
+			Rand: rand.New(rand.NewPCG(seed, uint64(2+len(r.workers)+i))),
+		})
+	}
+
 	var v *workload.Violation
 	for _, phase := range []func(context.Context) *workload.Violation{r.open, r.work, r.askForMany, r.rest} {
 		if v = phase(ctx); v != nil {
@@ -61,7 +70,7 @@ func (r *run) play(seed uint64) *workload.Violation {
 		}
 	}
 	// The longest delay is two TTLs, and what lands then stays for another.
-	time.Sleep(4*r.longestTTL() + outage.Limit)
+	time.Sleep(4*r.longestTTL() + outage.Limit + recordTime(r.mix.Keep))
 	return cmp.Or(r.judge(), v, r.checkEmpty())
 }
 
@@ -136,13 +145,21 @@ func (r *run) work(ctx context.Context) *workload.Violation {
 			fail(v)
 		}
 	})
+	for _, o := range r.observers {
+		watching.Go(func() {
+			if err := o.Observe(ctx); err != nil {
+				fail(err)
+			}
+		})
+	}
 	// The monitor finds a stall long before this, unless its excuses never end.
 	limit := r.span + 6*r.longestTTL() + time.Duration(4*len(r.workers))*(r.mix.Stay+r.promptTime()+r.longestTTL())
-	defer time.AfterFunc(limit, func() {
+	overdue := time.AfterFunc(limit, func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		fail(violation(Starvation, r.mix.Names[0], r.now(), "the workers have not finished, long after the faults ended%s", r.describeLocked(r.mix.Names[0])))
-	}).Stop()
+	})
+	defer overdue.Stop()
 
 	var tasks sync.WaitGroup
 	start := func(task func() error) {
@@ -166,6 +183,12 @@ func (r *run) work(ctx context.Context) *workload.Violation {
 		start(func() error { return w.Finish(ctx) })
 	}
 	tasks.Wait()
+	if overdue.Stop(); r.observers != nil {
+		ending, cancel := context.WithTimeout(ctx, time.Duration(len(r.mix.Names))*r.catchUpTime())
+		defer cancel()
+		start(func() error { return r.workers[0].Conclude(ending) })
+		tasks.Wait()
+	}
 
 	err := context.Cause(ctx)
 	if v, _ := errors.AsType[*workload.Violation](err); v != nil || err == nil {

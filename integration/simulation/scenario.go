@@ -94,6 +94,9 @@ func draw(seed uint64) *scenario {
 	if d.oneIn(100) {
 		s.burst = int(d.scale(200, 4000))
 	}
+	if seed%2 == 1 { // an even seed only locks, as the regression seeds do
+		s.mix.Keep = pick(d, s.span, s.span, ttl)
+	}
 	return s
 }
 

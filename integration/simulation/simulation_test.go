@@ -18,6 +18,8 @@ import (
 
 	"github.com/redis/go-redis/v9/logging"
 	"go.uber.org/goleak"
+
+	"github.com/dlock/dlock/internal/workload"
 )
 
 const (
@@ -111,9 +113,12 @@ func TestSimulation(t *testing.T) {
 		close(results)
 	}()
 
-	runs, grants, simulated, failed := 0, 0, time.Duration(0), map[string][]uint64{}
+	var all workload.Totals
+	runs, simulated, failed := 0, time.Duration(0), map[string][]uint64{}
 	for r := range results {
-		runs, grants, simulated = runs+1, grants+r.history.Totals().Grants, simulated+r.ended
+		sum := r.history.Totals()
+		runs, simulated, all.Grants = runs+1, simulated+r.ended, all.Grants+sum.Grants
+		all.Puts, all.Gets, all.Sightings = all.Puts+sum.Puts, all.Gets+sum.Gets, all.Sightings+sum.Sightings
 		if r.Violation == nil {
 			if trace && runs == 1 && repeats(t, 1) == 1 {
 				t.Log(r.Report(true))
@@ -129,8 +134,9 @@ func TestSimulation(t *testing.T) {
 		distinct := slices.Compact(slices.Sorted(slices.Values(failed[kind])))
 		t.Errorf("%s: %d runs, with seeds such as %v", kind, len(failed[kind]), distinct[:min(len(distinct), 40)])
 	}
-	t.Logf("%d runs, with %d grants in %v of simulated time", runs, grants, simulated.Round(time.Second))
-	if grants == 0 {
+	t.Logf("%d runs, with %d grants, %d puts, %d gets and %d sightings in %v of simulated time",
+		runs, all.Grants, all.Puts, all.Gets, all.Sightings, simulated.Round(time.Second))
+	if all.Grants == 0 {
 		t.Error("nothing was granted, so nothing was checked")
 	}
 }

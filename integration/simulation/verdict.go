@@ -17,6 +17,7 @@ const (
 	Starvation workload.Kind = "starvation"
 	LostHold   workload.Kind = "lost hold"
 	Burst      workload.Kind = "burst"
+	Unseen     workload.Kind = "unseen hold"
 	Residue    workload.Kind = "residue"
 	Leak       workload.Kind = "leak"
 )
@@ -30,6 +31,7 @@ func (n *network) judge() (v *workload.Violation) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	var breaks []workload.Break
+	accesses, sightings := n.history.Accesses(), n.history.Sightings()
 	n.history.View(func(calls []*workload.Call, all []workload.Break) {
 		if breaks = all; n.excludes() {
 			v = cmp.Or(workload.CheckExclusion(calls), workload.CheckToldFirst(calls))
@@ -37,11 +39,18 @@ func (n *network) judge() (v *workload.Violation) {
 		if v == nil && n.fences() {
 			v = workload.Fences{}.Check(calls)
 		}
+		if v == nil && !n.forgets() {
+			v = cmp.Or(workload.CheckRecords(accesses), workload.CheckSightings(sightings))
+		}
+		// On RedLock, a Put that reached a minority shows when a Get first meets it.
+		if v == nil && !n.forgets() && len(n.nodes) == 1 {
+			v = workload.CheckPutsEndWithTheHold(calls, accesses)
+		}
 	})
 	calls := n.callsLocked(nil, 0)
 	for i := 0; i < len(calls) && v == nil; i++ {
 		c := &calls[i]
-		v = cmp.Or(n.checkOrderLocked(c, calls[i+1:]), n.checkLossLocked(c, breaks), n.checkBreaks(c, breaks), checkReturn(c))
+		v = cmp.Or(n.checkOrderLocked(c, calls[i+1:]), n.checkLossLocked(c, breaks), n.checkBreaks(c, breaks), checkReturn(c), n.checkSeenLocked(c, sightings))
 	}
 	return v
 }
@@ -102,6 +111,28 @@ func (n *network) checkBreaks(c *call, breaks []workload.Break) *workload.Violat
 	for _, b := range breaks {
 		if !n.forgets() && b.Err == nil && c.Granted() && slices.Contains(c.Names, b.Name) && c.Returned < b.Asked && c.Stopped() > b.Returned {
 			return violation(workload.Misbehaved, b.Name, b.Returned, "the Break of %s returned while %v went on", workload.Seconds(b.Asked), c.original)
+		}
+	}
+	return nil
+}
+
+// checkSeenLocked checks rule 14 where neither side has met a fault: a client that
+// watches a name sees a hold promptly, which takes a notification.
+func (n *network) checkSeenLocked(c *call, sightings []workload.Sighting) *workload.Violation {
+	due := c.Returned + n.promptTime()
+	if !c.Granted() || min(c.Unlocked, c.Told) <= due || !n.quietLocked(c.session, 0, due) {
+		return nil
+	}
+	for i, name := range c.Names {
+		for _, before := range sightings {
+			if before.Name != name || before.At >= c.Asked || !n.quietLocked(n.byClient[before.Client], 0, due) {
+				continue
+			}
+			if !slices.ContainsFunc(sightings, func(s workload.Sighting) bool {
+				return s.Client == before.Client && s.Name == name && s.At <= due && s.Shows(c.Tokens[i])
+			}) {
+				return violation(Unseen, name, due, "%s has not seen %v, which was granted at %s", before.Worker, c.original, workload.Seconds(c.Returned))
+			}
 		}
 	}
 	return nil

@@ -76,10 +76,12 @@ type Break struct {
 type History struct {
 	epoch time.Time
 
-	mu     sync.Mutex // guards what follows, and the fields of each call
-	calls  []*Call
-	breaks []Break
-	notes  []line
+	mu        sync.Mutex // guards what follows, and the fields of each call and access
+	calls     []*Call
+	accesses  []*Access
+	sightings []Sighting
+	breaks    []Break
+	notes     []line
 }
 
 // A line of a timeline is about its names, or about all if it has none.
@@ -98,6 +100,19 @@ func (h *History) Now() time.Duration { return time.Since(h.epoch) }
 // View shows fn the calls, in the order in which they were made, and the breaks.
 // Nothing is recorded until fn returns.
 func (h *History) View(fn func([]*Call, []Break)) { h.update(func() { fn(h.calls, h.breaks) }) }
+
+// Accesses returns the Puts and Gets, in the order in which they were made. It is
+// for when the workers have ended.
+func (h *History) Accesses() (accesses []*Access) {
+	h.update(func() { accesses = h.accesses })
+	return accesses
+}
+
+// Sightings returns what the observers have seen so far, in order.
+func (h *History) Sightings() (sightings []Sighting) {
+	h.update(func() { sightings = h.sightings })
+	return sightings
+}
 
 func (h *History) update(fn func()) {
 	h.mu.Lock()
@@ -121,6 +136,12 @@ func (h *History) Timeline(name string, until time.Duration) []string {
 		lines = slices.Clone(h.notes)
 		for _, c := range h.calls {
 			lines = append(lines, c.lines()...)
+		}
+		for _, a := range h.accesses {
+			lines = append(lines, a.lines()...)
+		}
+		for _, s := range h.sightings {
+			lines = append(lines, line{s.At, []string{s.Name}, s.String()})
 		}
 	})
 	lines = slices.DeleteFunc(lines, func(l line) bool {

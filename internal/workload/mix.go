@@ -48,6 +48,9 @@ type Mix struct {
 	// giving up races with the grant. The others wait for Wait.
 	Impatient   float64
 	Brief, Wait time.Duration
+	// Keep is the longest that a record is put for. If it is zero, the workers put
+	// none and label no call.
+	Keep time.Duration
 }
 
 // A turn has all its choices made beforehand, so that a worker's choices do not
@@ -57,8 +60,9 @@ type turn struct {
 	name              string
 	pause, wait, stay time.Duration
 	try               bool
-	maxWait           bool // MaxWait ends the wait, not the context
-	stubborn          bool // the holder ignores its context
+	maxWait           bool  // MaxWait ends the wait, not the context
+	stubborn          bool  // the holder ignores its context
+	early, late       []put // at the start of a write hold, and at its end
 }
 
 func (m Mix) draw(rng *rand.Rand) turn {
@@ -72,8 +76,22 @@ func (m Mix) draw(rng *rand.Rand) turn {
 	}
 	if t.action == PassBy {
 		t.name = "once-" + strconv.FormatUint(rng.Uint64(), 36)
+	} else if m.Keep > 0 && t.action != Read && t.action != Semaphore {
+		if t.early = m.drawPuts(rng); t.action != Downgrade {
+			t.late = m.drawPuts(rng)
+		}
 	}
 	return t
+}
+
+// drawPuts gives most of them the whole Keep, so that an expiry seldom excuses a lost record.
+func (m Mix) drawPuts(rng *rand.Rand) []put {
+	puts := make([]put, max(0, rng.IntN(5)-2))
+	for i := range puts {
+		keeps, waits := []time.Duration{0, upTo(rng, m.Keep), m.Keep, m.Keep, m.Keep}, []time.Duration{upTo(rng, m.Brief), Never}
+		puts[i] = put{keep: keeps[rng.IntN(len(keeps))], wait: waits[rng.IntN(len(waits))]}
+	}
+	return puts
 }
 
 func upTo(rng *rand.Rand, d time.Duration) time.Duration {

@@ -89,6 +89,9 @@ func (w *Worker) act(ctx context.Context, t turn) error {
 		return err
 	}
 	defer h.unlock()
+	if err := h.revise(ctx, t.name, t.early); err != nil {
+		return err
+	}
 	h.stay(t.stay/2, t.stubborn)
 	switch t.action {
 	case Downgrade:
@@ -98,7 +101,7 @@ func (w *Worker) act(ctx context.Context, t turn) error {
 	default:
 	}
 	h.stay(t.stay/2, t.stubborn)
-	return err
+	return cmp.Or(h.revise(ctx, t.name, t.late), err)
 }
 
 func (w *Worker) breakName(ctx context.Context, t turn) error {
@@ -115,30 +118,43 @@ func (w *Worker) breakName(ctx context.Context, t turn) error {
 	return err
 }
 
-// locker returns the lock that a turn takes, and describes it in c.
-func (t turn) locker(c *Call) dlock.Locker {
-	var opts []dlock.LockOption
+// describe fills in what a turn asks for.
+func (t turn) describe(c *Call) {
+	switch t.action {
+	case Read:
+		c.Mode = dlock.Read
+	case Semaphore:
+		c.Mode = dlock.Permit
+	case Multi:
+		c.Names = Contended
+	case Cohort:
+		c.Cohort = true
+	case Limit:
+		c.Limited = true
+	default:
+		c.Verb = string(Write)
+	}
+}
+
+// locker returns the lock that a turn takes.
+func (t turn) locker(client *dlock.Client, opts ...dlock.LockOption) dlock.Locker {
 	if t.maxWait {
 		opts = append(opts, dlock.MaxWait(t.wait))
 	}
 	switch t.action {
 	case Read:
-		c.Mode = dlock.Read
-		return c.Client.RWMutex(t.name, opts...).RLocker()
+		return client.RWMutex(t.name, opts...).RLocker()
 	case Semaphore:
-		c.Mode = dlock.Permit
-		return c.Client.Semaphore(t.name, Permits, opts...)
+		return client.Semaphore(t.name, Permits, opts...)
 	case Multi:
-		c.Names = Contended
-		return c.Client.Multi(append([]string{t.name}, Contended...)...).With(opts...)
+		return client.Multi(append([]string{t.name}, Contended...)...).With(opts...)
 	case Cohort:
-		c.Cohort, opts = true, append(opts, dlock.Cohort(3))
+		opts = append(opts, dlock.Cohort(3))
 	case Limit:
-		c.Limited, opts = true, append(opts, dlock.MaxHold(1+t.stay/2))
+		opts = append(opts, dlock.MaxHold(1+t.stay/2))
 	default:
-		c.Verb = string(Write)
 	}
-	return c.Client.Mutex(t.name, opts...)
+	return client.Mutex(t.name, opts...)
 }
 
 func (w *Worker) acquire(ctx context.Context, t turn) (*hold, error) {
@@ -146,7 +162,12 @@ func (w *Worker) acquire(ctx context.Context, t turn) (*hold, error) {
 		Worker: w.Name, Client: w.Client.Current(), Grace: w.Client.Grace, Verb: string(t.action), Names: []string{t.name}, Mode: dlock.Write,
 		Returned: Never, Downgraded: Never, Unlocked: Never, ValidUntil: Never, Told: Never,
 	}
-	locker := t.locker(c)
+	t.describe(c)
+	var opts []dlock.LockOption
+	if w.Mix.Keep > 0 && !c.Cohort { // turns with different labels would share no grant
+		opts = append(opts, dlock.Label(label(c, t.action)))
+	}
+	locker := t.locker(c.Client, opts...)
 	lock := locker.Lock
 	if t.try {
 		lock, t.wait, c.Verb = locker.TryLock, 0, "try "+c.Verb

@@ -50,6 +50,8 @@ type Totals struct {
 	Grants, Lost int
 	// Faults were injected, and GaveUp counts the tries and waits that failed.
 	Faults, GaveUp int
+	// Puts and Gets succeeded, and Sightings are the states that Watch yielded.
+	Puts, Gets, Sightings int
 }
 
 // Workload is a series of rounds on the same clients and names.
@@ -75,7 +77,7 @@ func New(config Config) (*Workload, error) {
 }
 
 // Round works under faults for at least d, and checks what happened. It leaves
-// the clients healed and idle. An error wraps a [Violation], and gives the seed,
+// the clients healed and idle, and no record. An error wraps a [Violation], and gives the seed,
 // a short timeline and the file that has the whole.
 func (w *Workload) Round(ctx context.Context, d time.Duration) error {
 	r := &round{Workload: w, history: NewHistory()}
@@ -85,10 +87,11 @@ func (w *Workload) Round(ctx context.Context, d time.Duration) error {
 	}
 	sum := r.history.Totals()
 	w.Grants, w.Lost, w.GaveUp = w.Grants+sum.Grants, w.Lost+sum.Lost, w.GaveUp+sum.GaveUp
+	w.Puts, w.Gets, w.Sightings = w.Puts+sum.Puts, w.Gets+sum.Gets, w.Sightings+sum.Sightings
 
 	var v *Violation
-	r.history.View(func(calls []*Call, _ []Break) { v = cmp.Or(CheckExclusion(calls), w.fences.Check(calls), stuck) })
-	if v == nil {
+	r.history.View(func(calls []*Call, _ []Break) { v = cmp.Or(CheckExclusion(calls), w.fences.Check(calls)) })
+	if v = cmp.Or(v, CheckRecords(r.history.Accesses()), CheckSightings(r.history.Sightings()), stuck); v == nil {
 		return nil
 	}
 	file, err := r.history.save()
@@ -106,7 +109,7 @@ type round struct {
 func (r *round) run(ctx context.Context, d time.Duration) error {
 	mix := Mix{
 		Actions: r.Actions, Names: Contended, Stay: 20 * time.Millisecond, Pause: r.Pause,
-		Impatient: 0.4, Brief: 30 * time.Millisecond, Wait: 2 * r.TTL,
+		Impatient: 0.4, Brief: 30 * time.Millisecond, Wait: 2 * r.TTL, Keep: 5 * r.TTL,
 	}
 	var workers []*Worker
 	for i, c := range r.Clients {
@@ -116,6 +119,22 @@ func (r *round) run(ctx context.Context, d time.Duration) error {
 		}
 	}
 
+	working, done := context.WithCancel(ctx)
+	defer done()
+	group, working := errgroup.WithContext(working)
+	for _, c := range r.Clients {
+		observer := &Worker{Name: c.Name + "0", Client: c.Client, History: r.history, Mix: mix, Rand: r.stream()}
+		observer.Mix.Pause *= 2
+		group.Go(func() error { return observer.Observe(working) })
+	}
+	group.Go(func() error {
+		defer done()
+		return r.work(working, workers, d)
+	})
+	return group.Wait()
+}
+
+func (r *round) work(ctx context.Context, workers []*Worker, d time.Duration) error {
 	storm, calm := context.WithTimeoutCause(ctx, d+r.Overtime, errStalled)
 	defer calm()
 	group, storm := errgroup.WithContext(storm)
@@ -134,11 +153,14 @@ func (r *round) run(ctx context.Context, d time.Duration) error {
 
 	ctx, cancel := context.WithTimeout(ctx, r.Overtime)
 	defer cancel()
-	group, ctx = errgroup.WithContext(ctx)
+	group, finishing := errgroup.WithContext(ctx)
 	for _, w := range workers {
-		group.Go(func() error { return w.Finish(ctx) })
+		group.Go(func() error { return w.Finish(finishing) })
 	}
-	return group.Wait()
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return workers[0].Conclude(ctx)
 }
 
 // Totals adds up the calls. It counts no faults.
@@ -154,6 +176,14 @@ func (h *History) Totals() (sum Totals) {
 				sum.Lost++
 			}
 		}
+		for _, a := range h.accesses {
+			if a.succeeded() && a.Put {
+				sum.Puts++
+			} else if a.succeeded() {
+				sum.Gets++
+			}
+		}
+		sum.Sightings = len(h.sightings)
 	})
 	return sum
 }

@@ -38,6 +38,9 @@ func play(t *testing.T, url string, minGrants int) (saved string, err error) {
 		if w, err = New(config); err == nil {
 			err = w.Round(t.Context(), 3*time.Second)
 		}
+		if err == nil && min(w.Puts, w.Gets, w.Sightings) < minGrants/2 {
+			t.Errorf("a round that passed has checked too little: %+v", w.Totals)
+		}
 	})
 	files, _ := filepath.Glob(filepath.Join(temp, "*"))
 	return strings.Join(files, ""), err
