@@ -45,7 +45,8 @@ func (s *Setup) issueCertificates() error {
 	for _, n := range s.all() {
 		ips = append(ips, net.ParseIP(n.host.ip()))
 	}
-	ca, err := issue("testbed authority", nil, &x509.Certificate{IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign})
+	// A client picks its certificate by the authority's name, so each has its own.
+	ca, err := issue("testbed authority "+rand.Text(), nil, &x509.Certificate{IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign})
 	if err != nil {
 		return err
 	}
