@@ -13,11 +13,11 @@ import (
 var (
 	commonParams = []string{"ttl", "grace", "prefix", "token_offset"}
 	// newerParams may already be a third-party driver's own, and then stay so.
-	newerParams = []string{"require", "password_file"}
+	newerParams = []string{"require", "password_file", "skip_verify"}
 	tlsParams   = []string{"tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name"}
 )
 
-func (u *URL) parseParams(query string) error {
+func (u *URL) parseParams(query string, tlsScheme bool) error {
 	values, err := url.ParseQuery(query)
 	if err != nil { // its text could quote a password
 		return errors.New("a parameter has a ; or a % that must be percent-encoded")
@@ -27,25 +27,38 @@ func (u *URL) parseParams(query string) error {
 
 	u.Params = map[string]string{}
 	for key, list := range values {
-		key = strings.ToLower(strings.TrimSpace(key))
-		if !slices.Contains(known, key) {
-			if list[0] == "" { // may be the tail of a password with an & in it
-				return fmt.Errorf("an unknown parameter has no value (known: %s)", strings.Join(known, ", "))
+		for _, value := range list {
+			if err := u.addParam(strings.ToLower(strings.TrimSpace(key)), value, known); err != nil {
+				return err
 			}
-			return fmt.Errorf("unknown parameter %q (known: %s)", key, strings.Join(known, ", "))
 		}
-		if _, twice := u.Params[key]; twice || len(list) > 1 {
-			return fmt.Errorf("parameter %s is given twice", key)
-		}
-		u.Params[key] = list[0]
 	}
-	if err := errors.Join(u.parseSettings(), u.parseTLS(), u.parseRequire(), u.parsePasswordFile()); err != nil {
+	if err := errors.Join(u.parseSettings(), u.parseTLS(tlsScheme), u.parseSkipVerify(), u.parseRequire(), u.parsePasswordFile()); err != nil {
 		return err
 	}
 	for _, key := range shared {
 		delete(u.Params, key)
 	}
 	return nil
+}
+
+func (u *URL) addParam(key, value string, known []string) (err error) {
+	if u.isRedis() && key != "" && !slices.Contains(known, key) {
+		if key, value, err = u.translateRedis(key, value); key == "" {
+			return err
+		}
+	}
+	switch _, twice := u.Params[key]; {
+	case twice:
+		return fmt.Errorf("parameter %s is given twice", key)
+	case slices.Contains(known, key):
+		u.Params[key] = value
+		return nil
+	case value == "": // may be the tail of a password with an & in it
+		return fmt.Errorf("an unknown parameter has no value (known: %s)", strings.Join(known, ", "))
+	default:
+		return fmt.Errorf("unknown parameter %q (known: %s)", key, strings.Join(known, ", "))
+	}
 }
 
 // sharedParams lists the parameters that are parsed here, and not by the driver.

@@ -51,9 +51,9 @@ var packageOf = map[string]string{
 // meant has advice for the schemes that other tools use for dlock's backends.
 var meant = map[string]string{
 	"http": "etcd://", "https": "etcd:// with ?tls=true", "etcds": "etcd:// with ?tls=true", "etcd3": "etcd://",
-	"valkey": "redis://", "valkeys": "rediss://", "redis+tls": "rediss://", "memory": "mem://",
-	"sentinel": "redis+sentinel://", "redis-sentinel": "redis+sentinel://", "rediss+sentinel": "redis+sentinel:// with ?tls=true",
-	"redis-cluster": "redis+cluster://", "rediss+cluster": "redis+cluster:// with ?tls=true",
+	"memory":   "mem://",
+	"sentinel": "redis+sentinel://", "redis-sentinel": "redis+sentinel://",
+	"redis-cluster": "redis+cluster://",
 }
 
 func lookup(scheme string) (Driver, error) {

@@ -16,10 +16,10 @@ import (
 
 // parseTLS turns TLS on for any tls parameter, so that a CA is never given and
 // then silently unused.
-func (u *URL) parseTLS() error {
+func (u *URL) parseTLS(tlsScheme bool) error {
 	param := func(key string) string { return strings.TrimSpace(u.Params[key]) }
 	given := func(key string) bool { _, ok := u.Params[key]; return ok }
-	on := u.Scheme == "rediss" || slices.ContainsFunc(tlsParams[1:], given)
+	on := tlsScheme || slices.ContainsFunc(tlsParams[1:], given)
 	if given("tls") {
 		asked, err := strconv.ParseBool(strings.ToLower(param("tls")))
 		if err != nil {
@@ -48,6 +48,28 @@ func (u *URL) parseTLS() error {
 		if err := u.present(param("tls_cert"), param("tls_key")); err != nil {
 			return fmt.Errorf("tls_cert or tls_key: %w", withoutPath(err))
 		}
+	}
+	return nil
+}
+
+// parseSkipVerify follows parseTLS. It does not turn TLS on: in go-redis's URLs, which
+// it comes from, the scheme alone does that.
+func (u *URL) parseSkipVerify() error {
+	text, given := u.shared("skip_verify")
+	if !given {
+		return nil
+	}
+	_, hasCA := u.Params["tls_ca"]
+	switch skip, err := strconv.ParseBool(strings.ToLower(text)); {
+	case err != nil:
+		return errors.New("skip_verify must be true or false")
+	case !skip:
+	case u.TLS == nil:
+		return errors.New("skip_verify is on, but TLS is off; use rediss:// or add tls=true")
+	case hasCA:
+		return errors.New("skip_verify contradicts tls_ca")
+	default:
+		u.TLS.InsecureSkipVerify = true
 	}
 	return nil
 }

@@ -20,9 +20,10 @@ type DialFunc = func(ctx context.Context, network, addr string) (net.Conn, error
 
 // URL is a parsed and checked dlock URL.
 type URL struct {
-	// Scheme is in lower case.
+	// Scheme is in lower case, and as it was registered: redis for valkey:// and unix://.
 	Scheme string
-	// Hosts are distinct, in lower case, and have a port.
+	// Hosts are distinct, in lower case, and have a port. A Unix socket, which only
+	// redis can have, is its path.
 	Hosts []string
 	// Username and Password are the login at the time of Open.
 	Username, Password string
@@ -66,6 +67,8 @@ var mistakes = []struct {
 	{regexp.MustCompile(`^\$|^[^/]*://([^/?]*@)?[^/?@]*[${][^/?@]*([/?][^@]*)?$`), "it has a variable that was not expanded"},
 	{regexp.MustCompile(`^[\w+]+:(/[^/]|\\)|^[\w+]+//`), "the scheme must be followed by ://, as in redis://localhost:6379"},
 	{regexp.MustCompile(`^[^/]*://([^/?]*@)?[^/?@]*[&=][^/?@]*$`), "the parameters must follow a ?, as in redis://localhost?ttl=10s"},
+	{regexp.MustCompile(`(?i)^(redis|valkey):///[^?]*\.sock`), "a socket has a scheme of its own, as in unix:///run/redis.sock"},
+	{regexp.MustCompile(`#insecure$`), "in place of #insecure, write ?skip_verify=true"},
 }
 
 // innerScheme finds a host that has a scheme of its own, as etcd's tools write them.
@@ -112,6 +115,8 @@ func parseURL(raw string) (*URL, error) {
 	if !ok || !schemePattern.MatchString(scheme) {
 		return nil, errors.New("it must start with a scheme, as in redis://localhost:6379")
 	}
+	dialect := dialectOf(scheme)
+	scheme = dialect.scheme
 	driver, err := lookup(scheme)
 	if err != nil {
 		return nil, err
@@ -147,10 +152,15 @@ func parseURL(raw string) (*URL, error) {
 	if driver.Port == "" && at >= 0 {
 		return nil, fmt.Errorf("%s:// takes no credentials", scheme)
 	}
-	if u.Hosts, err = parseHosts(authority[at+1:], driver.Port); err != nil {
+	if dialect.socket {
+		err = u.useSocket(authority[at+1:], parsed.Path)
+	} else {
+		u.Hosts, err = parseHosts(authority[at+1:], driver.Port)
+	}
+	if err != nil {
 		return nil, err
 	}
-	return u, u.parseParams(parsed.RawQuery)
+	return u, u.parseParams(parsed.RawQuery, dialect.tls || scheme == "rediss")
 }
 
 func parseHosts(list, defaultPort string) ([]string, error) {
