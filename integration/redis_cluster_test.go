@@ -27,6 +27,8 @@ func TestRedisSentinel(t *testing.T) {
 		handsOver(t, connect(t), redisOver(t, raw))
 	})
 	t.Run("CallersClientOfClusterType", func(t *testing.T) { redisSentinelAsCluster(t, s) })
+	t.Run("Lazy", func(t *testing.T) { lazyClientConnects(t, s) })
+	t.Run("Rotation", func(t *testing.T) { passwordRotates(t, s) })
 	t.Run("SilentSentinel", func(t *testing.T) { redisSilentSentinel(t, s) })
 	t.Run("EveryReplicaAcknowledges", func(t *testing.T) { redisEveryReplicaAcknowledges(t, s) })
 	t.Run("WrongKindOfServer", func(t *testing.T) {
@@ -43,13 +45,18 @@ func TestRedisSentinel(t *testing.T) {
 	t.Run("HolderIsolatedWithOldMaster", func(t *testing.T) {
 		old, err := s.Leader(t.Context())
 		must(t, err)
-		lease := hold(t, open(t, "redis://"+old.Addr+"?ttl=3s&min_replicas=1").Mutex("isolated"))
+		isolated := open(t, "redis://"+old.Addr+"?ttl=3s&min_replicas=1")
+		lease := hold(t, isolated.Mutex("isolated"))
+		must(t, lease.Put(t.Context(), []byte("old"), time.Hour))
 		rival := connect(t, "ttl=3s", "min_replicas=1")
 		testbed.Check(t, s.Partition(t.Context(), old))
 		next := hold(t, rival.Mutex("isolated"))
 		if !errors.Is(lease.Err(), dlock.ErrLost) || next.Token() <= lease.Token() {
 			t.Errorf("granted token %d while the holder of %d has error %v", next.Token(), lease.Token(), lease.Err())
 		}
+		must(t, next.Put(t.Context(), []byte("new"), time.Hour))
+		getFails(t, isolated, "isolated", "min_replicas", 1500*time.Millisecond)
+		pingFails(t, isolated, dlock.ErrUnavailable, "min_replicas")
 		must(t, s.Heal(t.Context()))
 		must(t, s.Ready(t.Context()))
 	})
@@ -63,11 +70,13 @@ func TestRedisSentinel(t *testing.T) {
 		lease := hold(t, a.Mutex("kept"))
 		next := turn(t, b.Mutex("kept"))
 		queued(t, a, "kept", 2)
+		expect := redisObserve(t.Context(), t, connect(t, slowBeat), "watched")
 		old, err := s.Leader(t.Context())
 		must(t, err)
 		must(t, old.Kill(t.Context()))
 		renewed(t, lease, ttl)
 		mustBeBusy(t, b.Mutex("kept"))
+		changesAreNotified(t, a, "watched", expect)
 		must(t, lease.Unlock())
 		must(t, <-next)
 	})
@@ -132,10 +141,14 @@ func TestRedisCluster(t *testing.T) {
 	t.Run("SilentShardDelaysNoOtherHandOver", func(t *testing.T) { redisSilentOtherShard(t, s) })
 	t.Run("SlowShardBesideADeadOne", func(t *testing.T) { redisSlowShardBesideADeadOne(t, s) })
 	t.Run("OnlyClusterShards", func(t *testing.T) { redisOnlyClusterShards(t, s) })
+	t.Run("PingCoversEveryShard", func(t *testing.T) { redisPingCoversEveryShard(t, s, raw) })
+	t.Run("Rotation", func(t *testing.T) { passwordRotates(t, s) })
 	t.Run("HiddenCluster", func(t *testing.T) { redisHiddenCluster(t, s) })
 	t.Run("SlotMove", func(t *testing.T) {
 		a, b := connect(t, "ttl="+ttl.String()), connect(t, "ttl="+ttl.String())
-		reader := hold(t, a.RWMutex("moved").RLocker())
+		reader := hold(t, a.Mutex("moved"))
+		must(t, errors.Join(reader.Put(t.Context(), []byte("along"), time.Hour), reader.Downgrade(t.Context())))
+		expect := redisObserve(t.Context(), t, redisOver(t, raw), "moved")
 		next := turn(t, b.Mutex("moved"))
 		queued(t, a, "moved", 2)
 		renewed(t, reader, ttl)
@@ -152,5 +165,7 @@ func TestRedisCluster(t *testing.T) {
 		if token := hold(t, a.Mutex("moved")).Token(); token <= reader.Token() {
 			t.Errorf("token %d came after %d", token, reader.Token())
 		}
+		redisGets(t, b, "moved", "along")
+		expect(dlock.Write)
 	})
 }

@@ -56,6 +56,7 @@ func TestRedisOddServers(t *testing.T) {
 		s := testbed.Run(t, testbed.Spec{Kind: testbed.Redis, TLS: true, Config: []string{`rename-command TIME ""`}})
 		mustRefuse(t, s.URL(), s.Dial, "TIME")
 		mustRefuse(t, "rediss://"+s.Nodes[0].Addr, s.Dial, "certificate", "tls_ca")
+		mustRefuse(t, regexp.MustCompile(`tls_ca=[^&]*`).ReplaceAllString(s.URL(), "skip_verify=true"), s.Dial, "TIME") // past the handshake
 		mustRefuse(t, s.URL("tls_server_name=other"), s.Dial, "certificate", "tls_server_name")
 	})
 }
@@ -94,13 +95,24 @@ func redisDocumentedRights(t *testing.T, s *testbed.Setup, raw *goredis.Client) 
 	a, b := open(t, url), open(t, url)
 	await(t, "both clients listen", func() bool { return len(raw.PubSubChannels(t.Context(), "dlock:~wake:*").Val()) == 2 })
 	handsOver(t, a, b)
+	changesAreNotified(t, a, "w", redisObserve(t.Context(), t, b, "w"))
 	lease := hold(t, a.Mutex("a"))
+	must(t, errors.Join(a.Ping(t.Context()), lease.Put(t.Context(), []byte("v"), time.Hour)))
+	redisGets(t, b, "a", "v")
 	must(t, lease.Downgrade(t.Context()))
 	hold(t, b.RWMutex("a").RLocker())
 	for _, err := range a.Names(t.Context()) {
 		must(t, err)
 	}
 	must(t, b.ForceBreak(t.Context(), "a"))
+
+	must(t, errors.Join(raw.ACLSetUser(t.Context(), "limited", "-pubsub").Err(), raw.ACLLogReset(t.Context()).Err()))
+	handsOver(t, a, b) // only watchers need that
+	for _, refusal := range raw.ACLLog(t.Context(), 10).Val() {
+		if strings.HasPrefix(refusal.Object, "pubsub") {
+			t.Errorf("locking wrote to the ACL log: %+v", refusal)
+		}
+	}
 
 	lease = hold(t, a.Mutex("a"))
 	must(t, raw.ACLSetUser(t.Context(), "limited", "-del").Err())

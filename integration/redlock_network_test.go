@@ -89,6 +89,17 @@ func TestRedLockOnBadNetworks(t *testing.T) {
 	}
 	run("UnusedGrantLeavesNoOldToken", 3, (*redLockNet).unusedGrant)
 	must(t, cases.Wait())
+	for name, test := range map[string]func(*redLockNet){
+		"RecordFormat": (*redLockNet).recordFormat, "GetWritesBack": (*redLockNet).getWritesBack,
+		"DeletionHidesAnOlderCopy": func(n *redLockNet) { n.olderCopyStaysHidden(0) },
+		"ExpiryHidesAnOlderCopy":   func(n *redLockNet) { n.olderCopyStaysHidden(100 * time.Millisecond) },
+		"EndOnOneNodeIsTheEnd":     (*redLockNet).endOnOneNodeIsTheEnd, "MinorityHoldPutsNothing": (*redLockNet).minorityHoldPutsNothing,
+		"DeletionLeavesNothing": (*redLockNet).deletionLeavesNothing, "WatchHearsAnyMajority": (*redLockNet).watchHearsAnyMajority,
+		"RecordsExpireInBulk": func(n *redLockNet) { recordsExpireInBulk(n.T, s, s.Addrs()[:n.nodes], 100) },
+	} {
+		cases.Go(func() error { run(name, 5, test); return nil })
+	}
+	must(t, cases.Wait())
 	run("ManyFreeNamesFarAway", 3, (*redLockNet).manyNames)
 	run("ReplicasAreNoGuarantee", 3, (*redLockNet).replicas) // last, as it changes a node
 }

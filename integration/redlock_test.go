@@ -67,6 +67,20 @@ func TestRedLock(t *testing.T) {
 			t.Errorf("Require with a node unread returned %v", err)
 		}
 	})
+	t.Run("SettingChanges", func(t *testing.T) {
+		guaranteeIsReadAgain(t, s.URL("ttl=3s", "prefix=setting:"), raws[4], dlock.SurvivesNodeLoss)
+	})
+	t.Run("PutsKeepTheirOrder", func(t *testing.T) { putsKeepTheirOrder(t, s) })
+	t.Run("Rotation", func(t *testing.T) { passwordRotates(t, s) })
+	t.Run("LazyWithTLS", func(t *testing.T) { lazyClientConnects(t, s) })
+	t.Run("PingNeedsRoomOnAMajority", func(t *testing.T) {
+		c := open(t, s.URL())
+		for _, raw := range raws[:3] {
+			must(t, c.Ping(t.Context()))
+			redisSet(t, raw, "maxmemory", "1")
+		}
+		pingFails(t, c, dlock.ErrUnavailable, "memory")
+	})
 	t.Run("TokensRiseAcrossMajorities", func(t *testing.T) {
 		// Only node 2 is in both majorities, and only node 0 knows the high counter at first.
 		must(t, raws[0].Set(t.Context(), "rise:~token", "4000000000000000", 0).Err())

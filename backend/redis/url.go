@@ -31,14 +31,14 @@ func driver(port string, dial scheme, params ...string) backend.Driver {
 			return dial(ctx, u, cfg, l)
 		})
 	}
-	return backend.Driver{Port: port, Params: append(params, "min_replicas", "restart_guard"), Open: open}
+	return backend.Driver{Port: port, Params: append(params, "db", "min_replicas", "restart_guard"), Open: open}
 }
 
 func single(_ context.Context, u *backend.URL, cfg redisnode.Config, l redisnode.Listener) (*redisnode.Node, error) {
 	if len(u.Hosts) > 1 {
 		return nil, backend.Permanent(errors.New("this scheme takes one host; for several, use redis+sentinel://, redis+cluster:// or redlock://"))
 	}
-	db, err := redisnode.Database(u.Path)
+	db, err := redisnode.Database(u, u.Path)
 	if err != nil {
 		return nil, err
 	}
@@ -50,7 +50,7 @@ func sentinel(ctx context.Context, u *backend.URL, cfg redisnode.Config, l redis
 	if master == "" {
 		return nil, backend.Permanent(errors.New("the path must name the master, as in redis+sentinel://host/mymaster"))
 	}
-	db, err := redisnode.Database(rest)
+	db, err := redisnode.Database(u, rest)
 	if err != nil {
 		return nil, err
 	}
@@ -58,8 +58,8 @@ func sentinel(ctx context.Context, u *backend.URL, cfg redisnode.Config, l redis
 }
 
 func cluster(ctx context.Context, u *backend.URL, cfg redisnode.Config, l redisnode.Listener) (*redisnode.Node, error) {
-	if u.Path != "" && u.Path != "0" {
-		return nil, backend.Permanent(errors.New("a Cluster has only database 0, so the URL takes no path"))
+	if db, err := redisnode.Database(u, u.Path); err != nil || db != 0 {
+		return nil, backend.Permanent(errors.New("a Cluster has only database 0, so the URL takes no path or db"))
 	}
 	return redisnode.DialCluster(ctx, u, cfg, l)
 }

@@ -28,8 +28,8 @@ type node struct {
 	addr  string
 
 	// store.mu guards the rest.
-	facts     *redisnode.Facts // nil until it has been probed; it has no vote before
-	epoch     int              // requests of an earlier one are written off
+	admitted  bool // it has been probed, and has a vote
+	epoch     int  // requests of an earlier one are written off
 	awaited   int
 	heard     time.Time // the last answer, or the first request after it
 	roundTrip time.Duration

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/redisnode"
 )
 
 // straggle is the least that the other nodes get after a majority has answered.
@@ -27,7 +28,7 @@ func askAll[T any](ctx context.Context, s *store, ask func(*node) (T, error)) ([
 	answers := make(chan answer[T], len(s.nodes))
 	s.mu.Lock()
 	for i, n := range s.nodes {
-		if n.facts == nil {
+		if !n.admitted {
 			answers <- answer[T]{node: i, err: errUnprobed}
 			continue
 		}
@@ -71,16 +72,17 @@ collecting:
 // is permanent if the nodes whose failures are leave no majority.
 func (s *store) noMajority(cause func(node int) error) error {
 	quorum := s.group.Quorum()
-	text, hopeful := fmt.Sprintf("no majority: %d of the %d nodes must answer", quorum, len(s.nodes)), len(s.nodes)
+	text := fmt.Sprintf("no majority: %d of the %d nodes must answer", quorum, len(s.nodes))
+	var lasting []error
 	for i, n := range s.nodes {
 		if err := cause(i); err != nil {
 			if text += fmt.Sprintf("; %s: %v", n.addr, err); backend.IsPermanent(err) {
-				hopeful--
+				lasting = append(lasting, err)
 			}
 		}
 	}
-	if hopeful < quorum {
-		return backend.Permanent(errors.New(text))
+	if len(s.nodes)-len(lasting) < quorum {
+		return redisnode.Summarize(text, lasting)
 	}
 	return errors.New(text)
 }

@@ -39,7 +39,7 @@ func (s *store) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.
 	if r.undecided > 0 {
 		var nodes sync.WaitGroup
 		for _, n := range s.nodes {
-			if n.facts != nil {
+			if n.admitted {
 				nodes.Go(s.prepareLocked(r, n))
 			}
 		}

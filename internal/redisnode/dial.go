@@ -22,17 +22,24 @@ const idleConns = 2
 // Dial returns a node over one server. It does no I/O.
 func Dial(u *backend.URL, addr string, db int, cfg Config, l Listener) *Node {
 	n := newNode(cfg, l)
-	n.topology = fixed{Connect(n.life, u, addr, db, cfg.timeout())}
+	n.topology = fixed{Connect(n.life, u, addr, db, cfg.timeout()), &n.review}
 	return n
 }
 
-// Database reads the path of a URL as a database number.
-func Database(path string) (int, error) {
+// Database reads the database number from the given end of u's path, or from ?db=.
+func Database(u *backend.URL, path string) (int, error) {
 	db, err := strconv.Atoi(cmp.Or(path, "0"))
 	if err != nil || db < 0 {
 		return 0, backend.Permanent(errors.New("the path must end in a database number, such as /0"))
 	}
-	return db, nil
+	if _, given := u.Params["db"]; !given {
+		return db, nil
+	}
+	param, err := u.Int("db")
+	if err == nil && path != "" && param != int64(db) {
+		err = backend.Permanent(errors.New("the path and db name different databases; give one of them"))
+	}
+	return int(param), err
 }
 
 // Connect returns a client of addr, with the URL's login, dialer and TLS. The end
@@ -42,6 +49,14 @@ func Connect(life context.Context, u *backend.URL, addr string, db int, timeout 
 	o.Addr, o.DB, o.Dialer = addr, db, dialer(life, u.Dial, u.ClientTLS)
 	o.TLSConfig = u.TLS // the dialer does the TLS, but this picks Cluster's ports
 	o.Username, o.Password, o.AuthEmptyPassword = u.Username, u.Password, u.Username != ""
+	if u.Credentials != nil {
+		o.CredentialsProviderContext = func(ctx context.Context) (user, password string, err error) {
+			ctx, cancel := context.WithTimeout(ctx, timeout)
+			defer cancel()
+			defer context.AfterFunc(life, cancel)()
+			return u.Login(ctx)
+		}
+	}
 	return newClient(life, o)
 }
 

@@ -32,6 +32,7 @@ func (s *server) listen() {
 		closed := errors.Is(err, redis.ErrClosed)
 		if s.listening.Swap(false) || closed {
 			retry.Reset()
+			s.review.doubt()
 			s.listener.Missed() // and the replies will then tell the waiters to poll
 		}
 		if closed || !outage.Sleep(s.life, s.pauseAfter(err, retry)) {

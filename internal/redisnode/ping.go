@@ -2,27 +2,26 @@ package redisnode
 
 import (
 	"context"
-	"errors"
 	"strconv"
 
 	"golang.org/x/sync/errgroup"
 )
 
 // Check returns nil if every master accepts a write, and min_replicas acknowledge it.
-// It leaves nothing. Only a lock can show that restart_guard's time is over, so with
-// that set it returns [errors.ErrUnsupported].
+// It leaves nothing, and brings [Node.Facts] up to date. It does not show that
+// restart_guard's time is over.
 func (n *Node) Check(ctx context.Context) error {
-	if n.cfg.RestartGuard > 0 {
-		return errors.ErrUnsupported
-	}
 	names, err := n.nameOnEachMaster(ctx)
 	if err != nil {
 		return err
 	}
 	var masters errgroup.Group
-	for _, name := range names {
+	for s, name := range names {
 		masters.Go(func() error {
 			_, err := n.Run(ctx, plainRecords, name, strconv.Itoa(n.cfg.MinReplicas), "ping")
+			if err == nil && s.isDirect() {
+				_, err = promptly(ctx, func() (struct{}, error) { return struct{}{}, s.reread() })
+			}
 			return err
 		})
 	}

@@ -18,7 +18,7 @@ func race[S, T any](ctx context.Context, servers []S, ask func(context.Context, 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	results, failures := make(chan T, len(servers)), make(chan error, len(servers))
-	permanent := true
+	var lasting []error
 	for asked, failed := 0, 0; failed < len(servers); {
 		var next <-chan time.Time
 		if asked < len(servers) {
@@ -35,15 +35,17 @@ func race[S, T any](ctx context.Context, servers []S, ask func(context.Context, 
 		case result := <-results:
 			return result, nil
 		case err := <-failures:
-			failed, permanent = failed+1, permanent && backend.IsPermanent(err)
+			if failed++; backend.IsPermanent(err) {
+				lasting = append(lasting, err)
+			}
 			failure = errors.Join(failure, errors.New(err.Error()))
 		case <-next:
 		case <-ctx.Done():
 			return none, errors.Join(failure, fmt.Errorf("redis: no answer: %w", ctx.Err()))
 		}
 	}
-	if permanent {
-		return none, backend.Permanent(failure)
+	if failure != nil && len(lasting) == len(servers) {
+		return none, Summarize(failure.Error(), lasting)
 	}
 	return none, failure
 }

@@ -21,7 +21,7 @@ var errNoSuchMaster = backend.Permanent(errors.New("the sentinel does not know t
 
 // Sentinels returns u with the sentinels' login in place of the master's.
 func Sentinels(u backend.URL) *backend.URL {
-	u.Username, u.Password = u.Params["sentinel_username"], u.Params["sentinel_password"]
+	u.Username, u.Password, u.Credentials = u.Params["sentinel_username"], u.Params["sentinel_password"], nil
 	return &u
 }
 

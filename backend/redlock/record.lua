@@ -1,0 +1,67 @@
+-- One node's copy of a record. record.go has the protocol. ARGV has a verb and its
+-- arguments. Times are Unix ms on this node's clock.
+
+local function digits(n) return string.format('%.0f', n) end
+
+local time = call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+-- A version is a token and the number of a Put.
+local function above(a, b) return a[1] + 0 > b[1] + 0 or a[1] == b[1] and a[2] + 0 > b[2] + 0 end
+
+-- The version key has that of the copy, and the highest that has been reserved.
+local fields = { string.match(call('GET', version_key) or '0 0 0 0', '^(%d+) (%d+) (%d+) (%d+)$') }
+if #fields ~= 4 then return redis.error_reply('WRONGTYPE the version of a record is not in its format') end
+local stored, reserved = { fields[1], fields[2] }, { fields[3], fields[4] }
+local version_left = call('PTTL', version_key)
+
+-- save never shortens the life of the version key.
+local function save(life)
+  life = math.max(life, version_left)
+  local text = table.concat(stored, ' ') .. ' ' .. table.concat(reserved, ' ')
+  if life > 0 then call('SET', version_key, text, 'PX', digits(life)) end
+end
+
+-- describe answers in the order of parseCopy.
+local function describe(last_put, record)
+  return { digits(now), stored[1], stored[2], digits(call('PTTL', record_key)), digits(version_left), digits(last_put), record or '' }
+end
+
+local verbs = {}
+
+function verbs.read() return describe(0, call('GET', record_key)) end
+
+function verbs.reserve(id, token, seq, life, deletes)
+  local t = writer(id)
+  if not t then return {} end
+  if deletes == 'true' then empty_write() end
+  if above({ token, seq }, reserved) then reserved = { token, seq } end
+  save(tonumber(life))
+  return describe(t.last_put)
+end
+
+-- write is fenced by the hold, unless id is empty. The token is not compared, as a
+-- node that was late for the grant has made up its own.
+function verbs.write(id, token, seq, deadline, expiry, horizon, value)
+  if now > tonumber(deadline) then return redis.error_reply('TRYAGAIN the write came too late') end
+  local t, version, left = writer(id), { token, seq }, expiry - now
+  if id ~= '' and not t then return {} end
+  empty_write() -- a majority had room for it
+  if left <= 0 and not above(stored, version) then
+    call('DEL', record_key)
+  elseif above(version, stored) then
+    call('SET', record_key, token .. ' ' .. value, 'PX', digits(left))
+  end
+  if above(version, stored) then stored = version end
+  save(horizon - now)
+  if t and tonumber(seq) > t.last_put then note_put(t, seq) end
+  return { 'written' }
+end
+
+function verbs.trim(token, seq, horizon)
+  local version = { token, seq }
+  if not above(stored, version) and not above(reserved, version) then call('PEXPIRE', version_key, digits(horizon - now)) end
+  return { 'trimmed' }
+end
+
+return verbs[ARGV[1]](unpack(ARGV, 2))

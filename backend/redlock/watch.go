@@ -1,0 +1,17 @@
+package redlock
+
+import (
+	"context"
+
+	"golang.org/x/sync/errgroup"
+)
+
+// Watch listens on every node. A hold changes on a majority, and the last node to
+// change says so, whichever nodes this client can hear.
+func (s *store) Watch(ctx context.Context, name string, changed func()) error {
+	var nodes errgroup.Group
+	for _, n := range s.nodes {
+		nodes.Go(func() error { return n.Watch(ctx, name, changed) })
+	}
+	return nodes.Wait()
+}

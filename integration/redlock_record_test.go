@@ -1,0 +1,114 @@
+package integration_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/dlock/dlock"
+)
+
+// clientOf returns a client that reaches only the given nodes.
+func (n *redLockNet) clientOf(nodes ...int) *dlock.Client {
+	c, l := n.client(slowBeat)
+	for i, link := range l {
+		if !slices.Contains(nodes, i) {
+			link.Refuse()
+		}
+	}
+	return c
+}
+
+func (n *redLockNet) put(c *dlock.Client, value string, keep time.Duration) {
+	n.Helper()
+	must(n.T, dlock.Do(bounded(n.T), c.Mutex("a"), func(ctx context.Context, lease *dlock.Lease) error { return lease.Put(ctx, []byte(value), keep) }))
+}
+
+// plant stores a copy that no other node has, as a Put does that is cut off midway.
+func (n *redLockNet) plant(node int, token int64, value string) {
+	raw, ctx := n.raws[node], n.Context()
+	must(n.T, errors.Join(raw.Set(ctx, n.Name()+"~record:a", fmt.Sprint(token, " ", value), time.Hour).Err(),
+		raw.Set(ctx, n.Name()+"~version:a", fmt.Sprintf("%d 1 %[1]d 1", token), 2*time.Hour).Err()))
+}
+
+// This pins docs/storage-format.md. A release may not change what it expects.
+func (n *redLockNet) recordFormat() {
+	c, _ := n.client(slowBeat)
+	ctx, lease := n.Context(), hold(n.T, c.Mutex("a"))
+	must(n.T, lease.Put(ctx, []byte("x y"), time.Hour))
+	n.awaitCopies("~record:a", n.nodes)
+	for _, raw := range n.raws {
+		record, version := n.Name()+"~record:a", n.Name()+"~version:a"
+		got := []string{raw.Get(ctx, record).Val(), raw.Get(ctx, version).Val()}
+		if want := []string{fmt.Sprint(lease.Token(), " x y"), fmt.Sprintf("%d 1 %[1]d 1", lease.Token())}; !slices.Equal(got, want) {
+			n.Errorf("a node has %q, want %q", got, want)
+		}
+		if left, longer := raw.PTTL(ctx, record).Val(), raw.PTTL(ctx, version).Val(); left < 59*time.Minute || longer < left+30*time.Second || longer > left+time.Minute {
+			n.Errorf("the record has %v left, and its version %v", left, longer)
+		}
+	}
+}
+
+func (n *redLockNet) getWritesBack() {
+	first, second := n.clientOf(0, 1, 2), n.clientOf(2, 3, 4)
+	n.plant(0, 7, "rare")
+	redisGets(n.T, first, "a", "rare")
+	redisGets(n.T, second, "a", "rare")
+}
+
+// The last reader meets the older copy twice, and the end of the newer one on a node
+// that never had the older.
+func (n *redLockNet) olderCopyStaysHidden(keep time.Duration) {
+	before, after, reader := n.clientOf(2, 3, 4), n.clientOf(0, 1, 2), n.clientOf(0, 3, 4)
+	n.put(before, "old", time.Hour)
+	n.put(after, "brief", keep)
+	n.awaitCopies("~record:a", 2)
+	if left := n.raws[0].PTTL(n.Context(), n.Name()+"~version:a").Val(); left < time.Hour {
+		n.Errorf("the version has %v left, and the copy that it hides an hour", left)
+	}
+	redisGets(n.T, reader, "a", "none")
+	n.awaitCopies("~record:a", 0)
+}
+
+func (n *redLockNet) endOnOneNodeIsTheEnd() {
+	all, _ := n.client(slowBeat)
+	first, second := n.clientOf(0, 1, 2), n.clientOf(2, 3, 4)
+	n.put(all, "value", time.Hour)
+	n.awaitCopies("~record:a", n.nodes)
+	must(n.T, n.raws[0].Del(n.Context(), n.Name()+"~record:a").Err()) // as if its clock were fast
+	redisGets(n.T, first, "a", "none")
+	redisGets(n.T, second, "a", "none")
+}
+
+func (n *redLockNet) minorityHoldPutsNothing() {
+	c, _ := n.client(slowBeat)
+	lease := hold(n.T, c.Mutex("a"))
+	n.awaitCopies("a", n.nodes)
+	for _, raw := range n.raws[:3] {
+		must(n.T, raw.Del(n.Context(), n.Name()+"a").Err())
+	}
+	if err := lease.Put(n.Context(), []byte("stale"), time.Hour); !errors.Is(err, dlock.ErrLost) {
+		n.Errorf("Put with the hold on two nodes of five returned %v", err)
+	}
+	redisGets(n.T, n.clientOf(2, 3, 4), "a", "none")
+}
+
+func (n *redLockNet) deletionLeavesNothing() {
+	c, _ := n.client(slowBeat)
+	n.put(c, "value", time.Hour)
+	lease := hold(n.T, c.Mutex("a"))
+	n.awaitCopies("a", n.nodes)
+	must(n.T, n.raws[0].Del(n.Context(), n.Name()+"a").Err()) // a node without the hold must get it too
+	must(n.T, lease.Put(n.Context(), nil, 0))
+	n.awaitCopies("~record:a", 0)
+	n.awaitCopies("~version:a", 0)
+}
+
+func (n *redLockNet) watchHearsAnyMajority() {
+	c, _ := n.client(slowBeat)
+	expect := redisObserve(n.Context(), n.T, n.clientOf(2, 3, 4), "a")
+	await(n.T, "the observer listens", func() bool { return len(n.raws[4].PubSubChannels(n.Context(), n.Name()+"~wake:watch:*").Val()) == 1 })
+	changesAreNotified(n.T, c, "a", expect)
+}

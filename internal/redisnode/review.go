@@ -1,0 +1,97 @@
+package redisnode
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/dlock/dlock/internal/outage"
+)
+
+// A review keeps a node's Facts up to date. Behind one address, a server can restart
+// with other settings, give way to another, or gain a replica.
+type review struct {
+	due   chan struct{} // full if they must be read now
+	start sync.Once
+
+	mu     sync.Mutex
+	facts  Facts
+	doubts int // how often the server may have changed
+	sureAt int // doubts, when the facts were asked for
+}
+
+// Facts returns what the server last said, and whether it has said so since the last
+// sign that it may have been replaced. It follows Probe.
+func (n *Node) Facts() (_ Facts, sure bool) {
+	n.review.mu.Lock()
+	defer n.review.mu.Unlock()
+	return n.review.facts, n.review.sureAt == n.review.doubts
+}
+
+// doubt follows a failed request or a lost subscription. A server cannot be replaced
+// without those.
+func (r *review) doubt() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.doubts++
+	select {
+	case r.due <- struct{}{}:
+	default:
+	}
+}
+
+// startReview takes the first facts. Sentinel and Cluster never give any guarantee,
+// so there is nothing to read again.
+func (n *Node) startReview(s *server, facts Facts) {
+	n.review.mu.Lock()
+	n.review.facts = facts
+	n.review.mu.Unlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if s.isDirect() && n.life.Err() == nil {
+		n.review.start.Do(func() { n.tasks.Go(s.keepReviewing) })
+	}
+}
+
+// keepReviewing also reads the facts unasked, as a new replica or setting gives no sign.
+func (s *server) keepReviewing() {
+	period := min(max(s.cfg.TTL/3, time.Second), 10*time.Second)
+	for retry := outage.Backoff(s.cfg.TTL); ; {
+		select {
+		case <-s.review.due:
+		case <-time.After(period):
+		case <-s.life.Done():
+			return
+		}
+		for retry.Reset(); s.reread() != nil; {
+			if !outage.Sleep(s.life, retry.NextBackOff()) {
+				return
+			}
+		}
+		outage.Sleep(s.life, headStart) // a server that fails every request is not asked as often
+	}
+}
+
+// reread does not ask a server again and again for what it has refused to say, since
+// each refusal goes to its ACL log.
+func (s *server) reread() error {
+	r := &s.review
+	r.mu.Lock()
+	last, doubts, sure := r.facts, r.doubts, r.sureAt == r.doubts
+	r.mu.Unlock()
+	if sure && last.RunID == "" {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(s.life, 3*s.cfg.timeout())
+	defer cancel()
+	facts, err := s.readFacts(ctx, !sure || !last.hidesSettings)
+	if err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if doubts >= r.sureAt { // or else a later reading has overtaken this one
+		r.facts, r.sureAt = facts, doubts
+	}
+	return nil
+}
