@@ -26,4 +26,10 @@
 // the caller's Cluster client, or a directory that follows Sentinel or Cluster.
 // Each master is a server, with its own lane of merged requests and its own
 // subscription, so that none waits for another. send.go runs a batch there.
+//
+// # Beside the locks
+//
+// record.go sends the scripts for records and for the health check, on a second
+// lane. watch.go keeps a second subscription while any name is watched. review.go
+// keeps what the server says of itself up to date.
 package redisnode
