@@ -24,6 +24,7 @@ func TestEventsTellTheStory(t *testing.T) {
 		events = append(events, e)
 	})
 	inWorld(t, func(w world) {
+		events, log = nil, bytes.Buffer{}
 		first := w.lock(w.rival.Mutex("a"))
 		time.AfterFunc(time.Second, func() { _ = first.Unlock() })
 		lease, err := w.client.Mutex("a").Lock(context.WithValue(w.Context(), key{}, true))
@@ -53,8 +54,9 @@ func TestEventsTellTheStory(t *testing.T) {
 
 func TestBadObserverCostsNoLock(t *testing.T) {
 	var dropped int64
-	slowOnce := true
+	var slowOnce bool
 	inWorld(t, func(w world) {
+		dropped, slowOnce = 0, true
 		held := w.lock(w.client.Mutex("held"))
 		for range 3000 {
 			w.must(w.lock(w.client.Mutex("a")).Unlock())

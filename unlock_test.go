@@ -76,6 +76,7 @@ func TestRefusedReleaseIsReportedButFailsNoWork(t *testing.T) {
 	var seen recorder
 	denied := errors.New("no right to delete")
 	inWorld(t, func(w world) {
+		seen = nil
 		w.link.inject(func(context.Context, func()) error { return backend.Permanent(denied) }, "Remove")
 		lease := w.lock(w.client.Mutex("a"))
 		w.is(lease.Unlock(), denied)

@@ -37,6 +37,7 @@ func TestRetriesAreReportedWithoutFlooding(t *testing.T) {
 		var seen recorder
 		var log bytes.Buffer
 		inWorld(t, func(w world) {
+			seen, log = nil, bytes.Buffer{}
 			w.link.inject(refuse, "Enqueue")
 			ctx, cancel := context.WithTimeout(w.Context(), 25*time.Second)
 			defer cancel()

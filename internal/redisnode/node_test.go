@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"flag"
 	"io"
 	"strings"
 	"testing"
@@ -15,7 +16,10 @@ import (
 	"github.com/dlock/dlock/backend"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("rapid.seed", "1") // the command line can still override it
+	goleak.VerifyTestMain(m)
+}
 
 func TestEveryReplyIsAnOutageOrANamedCause(t *testing.T) {
 	const outage = ""

@@ -1,0 +1,95 @@
+package dlock_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/dlock/dlock"
+	"github.com/dlock/dlock/backend"
+)
+
+// watch sends the holders' labels at each change, and last the error's text.
+func (w world) watch(ctx context.Context, name string) <-chan string {
+	states := make(chan string, 16)
+	go func() {
+		for holders, err := range w.client.Watch(ctx, name) {
+			var labels []string
+			for _, h := range holders {
+				labels = append(labels, h.Label)
+			}
+			if err != nil {
+				labels = []string{err.Error()}
+			}
+			states <- strings.Join(labels, ",")
+		}
+	}()
+	return states
+}
+
+func (w world) sees(states <-chan string, want string) {
+	w.Helper()
+	if got := <-states; got != want {
+		w.Fatalf("saw %q, want %q", got, want)
+	}
+}
+
+func TestObserversOfOneNameShareItsReads(t *testing.T) {
+	inWorld(t, func(w world) {
+		var observers []<-chan string
+		for range 100 {
+			observers = append(observers, w.watch(w.Context(), "a"))
+		}
+		time.Sleep(time.Second)
+		before := w.link.count("Queue")
+		w.lock(w.rival.Mutex("a", dlock.Label("r")))
+		for _, states := range observers {
+			w.sees(states, "")
+			w.sees(states, "r")
+		}
+		w.at(time.Second, "seen")
+		time.Sleep(time.Minute + time.Second)
+		if reads, watches := w.link.count("Queue")-before, w.link.count("Watch"); reads != 1+12 || watches != 1 {
+			w.Fatalf("%d reads and %d watches, want one read for the change, one every 5 s, and one watch", reads, watches)
+		}
+	})
+}
+
+func TestAWatchRidesOutAnOutageAndALostNotification(t *testing.T) {
+	inWorld(t, func(w world) {
+		w.link.inject(hang, "Watch")
+		states := w.watch(w.Context(), "a")
+		w.sees(states, "")
+		lease := w.lock(w.rival.Mutex("a", dlock.Label("r")))
+		w.sees(states, "r")
+		w.at(5*time.Second+5*time.Millisecond, "seen")
+
+		w.link.inject(refuse, "Queue")
+		w.must(lease.Unlock())
+		time.Sleep(time.Minute)
+		w.link.inject(nil, "Queue")
+		w.sees(states, "")
+	})
+}
+
+func TestAWatchEndsWithItsCause(t *testing.T) {
+	inWorld(t, func(w world) {
+		ctx, cancel := context.WithCancel(w.Context())
+		cancelled, refused := w.watch(ctx, "a"), w.watch(w.Context(), "a")
+		w.sees(cancelled, "")
+		w.sees(refused, "")
+		cancel()
+		w.sees(cancelled, context.Canceled.Error())
+
+		w.link.inject(func(context.Context, func()) error { return backend.Permanent(errDown) }, "Queue")
+		w.sees(refused, "dlock: "+errDown.Error())
+		w.link.inject(nil, "Queue")
+		closed := w.watch(w.Context(), "a")
+		w.sees(closed, "")
+		w.must(w.client.Close())
+		w.sees(closed, dlock.ErrClosed.Error())
+		synctest.Wait()
+	})
+}
