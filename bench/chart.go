@@ -15,7 +15,7 @@ import (
 	"gonum.org/v1/plot/vg/vgsvg"
 )
 
-// Backends differ in shape as well as colour.
+// The chart has the first four backends. They differ in shape as well as colour.
 var marks = []draw.GlyphStyle{
 	{Color: color.RGBA{213, 94, 0, 255}, Radius: 4, Shape: draw.CircleGlyph{}},
 	{Color: color.RGBA{204, 121, 167, 255}, Radius: 4, Shape: draw.BoxGlyph{}},
@@ -35,24 +35,24 @@ func (all results) chart(file string) error {
 		ticks = append(ticks, plot.Tick{Value: x, Label: fmt.Sprint(x, "x")})
 	}
 	p.X.Tick.Marker = ticks
-	titles := names(goals, func(g goal) string { return g.title })
+	titles := names(comparisons, func(g comparison) string { return g.title })
 	slices.Reverse(titles)
 	p.NominalY(titles...)
 	p.Legend.Top, p.Legend.Padding, p.Title.Padding = true, 4, 8
 
 	grid := plotter.NewGrid()
 	grid.Vertical.Color, grid.Horizontal.Color = color.Gray{225}, color.Gray{225}
-	tie, err := plotter.NewLine(plotter.XYs{{X: 1, Y: -0.5}, {X: 1, Y: float64(len(goals)) - 0.5}})
+	tie, err := plotter.NewLine(plotter.XYs{{X: 1, Y: -0.5}, {X: 1, Y: float64(len(comparisons)) - 0.5}})
 	if err != nil {
 		return err
 	}
 	tie.Dashes = []font.Length{4, 3}
 	p.Add(grid, tie)
-	for i, b := range backends {
+	for i, b := range backends[:len(marks)] {
 		var points plotter.XYs
-		for row, g := range goals {
-			if r, ok := g.ratio(all, b.title); ok && r.times > 0 && !math.IsInf(r.times, 0) {
-				points = append(points, plotter.XY{X: r.times, Y: float64(len(goals)-1-row) + 0.14*(1.5-float64(i))})
+		for row, g := range comparisons {
+			if r, ok := g.ratio(all, b.title); ok && r.median > 0 && !math.IsInf(r.median, 0) {
+				points = append(points, plotter.XY{X: r.median, Y: float64(len(comparisons)-1-row) + 0.14*(1.5-float64(i))})
 			}
 		}
 		dots, err := plotter.NewScatter(points)

@@ -20,7 +20,7 @@ type (
 )
 
 // A contender is a library with its settings. What follows "+" in its name is a
-// tuning, which enters only the workloads that it can help.
+// tuning. Each enters only where it can be the best, or is what people usually run.
 type contender struct {
 	name                string
 	backends, workloads string
@@ -30,39 +30,57 @@ type contender struct {
 const (
 	ours       = "dlock"
 	oursCohort = "dlock+cohort"
+	floor      = "floor"
 
-	everywhere  = "redis redlock etcd zookeeper"
-	uncontended = " alone spread alone+1ms "
-	contended   = " hot crowd hot+1ms "
-	standard    = uncontended + contended + " parked many "
+	primary = " redis redlock etcd zookeeper "
+	etcds   = " etcd etcd3 "
+	zks     = " zookeeper zookeeper3 "
+	rates   = " alone spread hot crowd "
+	costs   = " waiting parked many "
 )
 
 var contenders = []contender{
-	{ours, everywhere, standard + "queue-100 queue-1k queue-10k many-100k", openDlock()},
-	{oursCohort, everywhere, "crowd", openDlock(dlock.Cohort(16))},
+	{ours, primary, rates + costs + "spread-640 hot-80 queue-1k queue-10k many-100k", openDlock()},
+	{ours, "redis", "alone+1ms hot+1ms", openDlock()},
+	{ours, "etcd3 zookeeper3", rates, openDlock()},
+	{ours, "redlock-far", "alone spread hot", openDlock()},
+	{ours, primary, "once-first", openOnce(false)},
+	{ours, primary, "once-replay", openOnce(true)},
+	{ours, primary, "observers", nil},
+	{oursCohort, primary, "crowd", openDlock(dlock.Cohort(16))},
 
-	{"redislock", "redis", standard, tuning{retry: 100 * time.Millisecond}.redislock}, // it has no default
-	{"redislock+retry", "redis", contended, tuning{retry: time.Millisecond}.redislock},
+	{"redislock", "redis", "alone spread crowd alone+1ms parked", tuning{retry: 100 * time.Millisecond}.redislock}, // it has no default
+	{"redislock+retry", "redis", "hot hot+1ms", tuning{retry: time.Millisecond}.redislock},
 	{"redislock+pipeline", "redis", "spread crowd", tuning{retry: time.Millisecond, pipeline: true}.redislock},
-	{"redsync", "redis redlock", standard, tuning{}.redsync},
-	{"redsync+retry", "redis", contended, tuning{retry: time.Millisecond}.redsync},
-	{"redsync+retry", "redlock", "hot hot+1ms", tuning{jitter: 10 * time.Millisecond}.redsync}, // in a crowd it splits the vote for ever
-	{"redsync+pipeline", "redis redlock", "spread", tuning{pipeline: true}.redsync},
+	{"redsync", "redis", "alone hot crowd" + costs, tuning{}.redsync},
+	{"redsync", "redlock", "alone hot crowd parked", tuning{}.redsync},
+	{"redsync", "redlock-far", "alone hot", tuning{}.redsync},
+	{"redsync+retry", "redis", "hot", tuning{retry: time.Millisecond}.redsync},
+	{"redsync+retry", "redlock", "hot", tuning{jitter: 10 * time.Millisecond}.redsync}, // in a crowd it splits the vote for ever
+	{"redsync+pipeline", "redis redlock redlock-far", "spread", tuning{pipeline: true}.redsync},
 	{"redsync+pipeline", "redlock", "crowd", tuning{jitter: time.Second, pipeline: true}.redsync},
-	{"rueidislock", "redis", standard, tuning{}.rueidislock},
-	{"rueidislock+noloop", "redis", uncontended + contended, tuning{noLoop: true}.rueidislock},
-	{"concurrency", "etcd", contended + "alone alone+1ms parked", etcdMutex},
-	{"concurrency+shared", "etcd", "spread many", etcdSharedMutex},
-	{"zk", "zookeeper", standard, zkLock},
+	{"rueidislock", "redis", "waiting parked", tuning{}.rueidislock},
+	{"rueidislock+noloop", "redis", rates, tuning{noLoop: true}.rueidislock},
+	{"concurrency", etcds, "alone hot crowd", etcdMutex},
+	{"concurrency", "etcd", "waiting parked", etcdMutex},
+	{"concurrency+shared", etcds, "spread", etcdSharedMutex},
+	{"concurrency+shared", "etcd", "many", etcdSharedMutex},
+	{"zk", zks, rates, zkLock},
+	{"zk", "zookeeper", costs, zkLock},
 
-	{"floor", "redis redlock", uncontended, tuning{}.floor},
-	{"floor+pipeline", "redis redlock", "spread", tuning{pipeline: true}.floor},
-	{"floor", "etcd", uncontended, etcdFloor},
-	{"floor", "zookeeper", uncontended, zkFloor},
+	{floor, "redis redlock", "alone", tuning{}.floor},
+	{floor + "+pipeline", "redis redlock", "spread", tuning{pipeline: true}.floor},
+	{floor, etcds, "alone", etcdFloor},
+	{floor, "etcd", "spread", etcdFloor},
+	{floor, zks, "alone", zkFloor},
+	{floor, "zookeeper", "spread", zkFloor},
 }
 
-func (c contender) enters(kind testbed.Kind, workload string) bool {
-	return slices.Contains(strings.Fields(c.backends), string(kind)) && slices.Contains(strings.Fields(c.workloads), workload)
+// entrants are the contenders of one cell of the plan.
+func entrants(backend, workload string) []contender {
+	return slices.DeleteFunc(slices.Clone(contenders), func(c contender) bool {
+		return !slices.Contains(strings.Fields(c.backends), backend) || !slices.Contains(strings.Fields(c.workloads), workload)
+	})
 }
 
 func openClient(t *trial) (*dlock.Client, error) {

@@ -17,13 +17,14 @@ type load struct {
 	running   sync.WaitGroup
 	grants    atomic.Int64
 	measuring atomic.Bool
+	over      atomic.Bool // the round has ended; the load goes on while the servers are read
 	overlaps  atomic.Int64
 	failures  atomic.Int64
 }
 
 type worker struct {
 	waits  []time.Duration // of the grants that were measured
-	unmet  time.Time       // the start of a wait that the end of the trial cut short
+	unmet  time.Time       // the start of a wait that was open at the end of the round
 	lock   lockFunc
 	name   string
 	inside *atomic.Int32 // how many believe that they hold the name
@@ -59,7 +60,7 @@ func (l *load) work(w *worker) {
 	for l.ctx.Err() == nil {
 		asked := time.Now()
 		unlock, err := w.lock(l.ctx, w.name)
-		if l.ctx.Err() != nil {
+		if l.ctx.Err() != nil && w.unmet.IsZero() {
 			w.unmet = asked
 		}
 		if err == nil {
@@ -70,6 +71,8 @@ func (l *load) work(w *worker) {
 			}
 			if l.measuring.Load() {
 				w.waits = append(w.waits, time.Since(asked))
+			} else if l.over.Load() && w.unmet.IsZero() {
+				w.unmet = asked
 			}
 			time.Sleep(l.inside)
 			w.inside.Add(-1)
@@ -86,16 +89,23 @@ func (l *load) measure() (sample, error) {
 	for start := time.Now(); l.grants.Load() < 2 && time.Since(start) < 2*time.Second; {
 		time.Sleep(time.Millisecond)
 	}
-	time.Sleep(l.window / 4) // pools fill and scripts load
+	time.Sleep(min(l.window, roundTime) / 8) // pools fill and scripts load
+	s := sample{starved: 0}
+	endServer, endClient := l.startMeter(s, l.readServer), l.startMeter(s, readClient)
 	l.measuring.Store(true)
 	start := time.Now()
 	time.Sleep(l.window)
+	l.over.Store(true)
 	l.measuring.Store(false)
 	end := time.Now()
+	err := errors.Join(endClient(), endServer())
 	l.stop()
 	l.running.Wait()
+	if err != nil {
+		return nil, err
+	}
 
-	s := sample{starved: 0, overlaps: float64(l.overlaps.Load()), failures: float64(l.failures.Load())}
+	s[overlaps], s[failures] = float64(l.overlaps.Load()), float64(l.failures.Load())
 	shares := make([]float64, l.clients)
 	var waits []time.Duration
 	for i, w := range l.workers {
@@ -105,7 +115,7 @@ func (l *load) measure() (sample, error) {
 			s[starved]++
 		}
 		waits = append(waits, w.waits...)
-		if !w.unmet.IsZero() {
+		if !w.unmet.IsZero() && w.unmet.Before(end) {
 			waits = append(waits, end.Sub(w.unmet))
 		}
 	}

@@ -20,37 +20,59 @@ var details = []struct {
 	workloads []string
 	metrics   []metric
 }{
-	{"Without contention", []string{"alone", "spread", "alone+1ms"}, []metric{rate, p99}},
-	{"On one name", []string{"hot", "crowd", "hot+1ms"}, []metric{rate, p99, fairness, starved}},
-	{"Hand-over in a long queue", []string{"queue-100", "queue-1k", "queue-10k"}, []metric{cost, queued}},
+	{"Without contention", []string{"alone", "spread", "spread-640", "alone+1ms"}, []metric{rate, p99, clientCPU, allocs, serverCPU}},
+	{"On one name", []string{"hot", "hot-80", "crowd", "hot+1ms"}, []metric{rate, p99, fairness, starved, clientCPU, allocs, serverCPU}},
+	{"once.Do", []string{"once-first", "once-replay"}, []metric{rate, p99, clientCPU, allocs, serverCPU}},
+	{"Observers of an election", []string{"observers"}, []metric{learn, learnWorst, requests}},
+	{"Hand-over in a long queue", []string{"queue-1k", "queue-10k"}, []metric{cost, queued, clientCPU, serverCPU}},
+	{"A waiter in the client", []string{"waiting"}, []metric{waiterGoroutines, waiterHeap, waiterStack}},
 	{"Waiting", []string{"parked"}, []metric{requests, kilobytes}},
 	{"Holding", []string{"many", "many-100k"}, []metric{requests, kilobytes, goroutines, memory}},
 }
 
-// tables returns Markdown that also lines up on a terminal.
+// tables returns the page's Markdown. Targets are not for its readers.
 func (all results) tables() string {
-	return all.summary() + all.details() + all.conditions()
+	return all.ratios() + all.safety() + all.scaling() + all.details() + all.conditions()
 }
 
-func (all results) summary() string {
-	var ratios, bounds [][]string
-	add := func(rows *[][]string, title string, cell func(results, int) string) {
-		var cells []string
-		for i := range backends {
-			cells = append(cells, cell(all, i))
-		}
-		if strings.Join(cells, "") != "" {
-			*rows = append(*rows, append([]string{title}, cells...))
+func (all results) ratios() string {
+	var rows [][]string
+	for _, b := range backends {
+		for _, c := range comparisons {
+			if r, ok := c.ratio(all, b.title); ok {
+				rows = append(rows, []string{b.title, c.title, r.String(), r.against()})
+			}
 		}
 	}
-	for _, g := range goals {
-		add(&ratios, g.title, g.cell)
+	return table("Times better than the best peer", []string{"Backend", "Workload", "Ratio", "Against"}, rows)
+}
+
+// safety sets a cycle alone beside two bare round trips.
+func (all results) safety() string {
+	var rows [][]string
+	for _, b := range backends {
+		mine, ok := all.find(b.title, "alone", ours)
+		if bare, both := all.find(b.title, "alone", floor); ok && both {
+			row := []string{b.title, figure(1e6/mine.median(rate)) + " / " + figure(1e6/bare.median(rate))}
+			for _, m := range []metric{clientCPU, allocs, serverCPU} {
+				row = append(row, figure(mine.median(m))+" / "+figure(bare.median(m)))
+			}
+			rows = append(rows, row)
+		}
 	}
-	for _, l := range limits {
-		add(&bounds, l.title(), l.cell)
+	return table("One cycle: dlock / the floor", []string{"Backend", "time, µs", string(clientCPU), string(allocs), string(serverCPU)}, rows)
+}
+
+func (all results) scaling() string {
+	var rows [][]string
+	for _, b := range backends {
+		for _, s := range scalings {
+			if small, large, ok := s.costs(all, b.title); ok {
+				rows = append(rows, []string{b.title, s.title, s.unit, figure(small), figure(large), fmt.Sprintf("%.2f", large/small)})
+			}
+		}
 	}
-	head := append([]string{"Workload"}, names(backends, func(b backend) string { return b.title })...)
-	return table("Times better than the best peer (target)", head, ratios) + table("Limits", head, bounds)
+	return table("Ten times the load", []string{"Backend", "Load", "Cost", "Before", "After", "Growth"}, rows)
 }
 
 func (all results) details() (text string) {
@@ -76,7 +98,7 @@ func (r result) row(metrics []metric) []string {
 	row := []string{r.Backend, r.Workload, r.Contender}
 	for _, m := range metrics {
 		text := figure(r.median(m))
-		if len(r.Rounds) > 1 && (m == rate || m == p99) {
+		if len(r.sorted(m)) > 1 && (m == rate || m == p99) {
 			text += fmt.Sprintf(" (%s–%s)", figure(r.sorted(m)[0]), figure(r.highest(m)))
 		}
 		row = append(row, text)
@@ -86,7 +108,7 @@ func (r result) row(metrics []metric) []string {
 
 func (all results) conditions() string {
 	var rows [][]string
-	for _, r := range all {
+	for _, r := range all.where(func(r result) bool { return r.isOurs() || r.isPeer() }) {
 		row := []string{r.Backend, r.Server, r.Machine, fmt.Sprint(len(r.Rounds), " of ", r.Window)}
 		if i := slices.IndexFunc(rows, func(seen []string) bool { return slices.Equal(seen[:len(row)], row) }); i < 0 {
 			rows = append(rows, append(row, r.Workload))

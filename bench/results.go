@@ -19,19 +19,27 @@ import (
 type metric string
 
 const (
-	rate       metric = "cycles/s"
-	p99        metric = "p99 wait, ms"
-	fairness   metric = "Jain"
-	starved    metric = "starved"
-	cost       metric = "µs per hand-over"
-	queued     metric = "waiters on the server"
-	requests   metric = "requests/s"
-	kilobytes  metric = "kB/s"
-	goroutines metric = "goroutines"
-	memory     metric = "bytes per lock"
-	lost       metric = "lost"
-	overlaps   metric = "overlaps"
-	failures   metric = "errors"
+	rate             metric = "cycles/s"
+	p99              metric = "p99 wait, ms"
+	fairness         metric = "Jain"
+	starved          metric = "starved"
+	cost             metric = "µs per hand-over"
+	queued           metric = "waiters on the server"
+	requests         metric = "requests/s"
+	kilobytes        metric = "kB/s"
+	goroutines       metric = "goroutines"
+	memory           metric = "bytes per lock"
+	clientCPU        metric = "client CPU, µs"
+	serverCPU        metric = "server CPU, µs"
+	allocs           metric = "allocations"
+	learn            metric = "ms to learn"
+	learnWorst       metric = "slowest, ms"
+	waiterGoroutines metric = "goroutines per waiter"
+	waiterHeap       metric = "heap bytes per waiter"
+	waiterStack      metric = "stack bytes per waiter"
+	lost             metric = "lost"
+	overlaps         metric = "overlaps"
+	failures         metric = "errors"
 )
 
 // A sample is what one trial measured.
@@ -49,7 +57,12 @@ func (s sample) String() string {
 
 // figure keeps about three digits.
 func figure(x float64) string {
-	if math.Abs(x) >= 100 {
+	switch {
+	case math.IsNaN(x):
+		return ""
+	case math.IsInf(x, 1):
+		return "∞"
+	case math.Abs(x) >= 100:
 		return humanize.Comma(int64(math.Round(x)))
 	}
 	return fmt.Sprintf("%.3g", x)
@@ -66,22 +79,29 @@ type result struct {
 func (r result) name() string { return r.Backend + " " + r.Workload + " " + r.Contender }
 
 func (r result) isOurs() bool { return strings.HasPrefix(r.Contender, ours) }
-func (r result) isPeer() bool { return !r.isOurs() && !strings.HasPrefix(r.Contender, "floor") }
+func (r result) isPeer() bool { return !r.isOurs() && !strings.HasPrefix(r.Contender, floor) }
 
 func (r result) sorted(m metric) (values []float64) {
 	for _, s := range r.Rounds {
-		values = append(values, s[m])
+		if x, measured := s[m]; measured {
+			values = append(values, x)
+		}
 	}
 	slices.Sort(values)
 	return values
 }
 
-func (r result) median(m metric) float64 {
-	v := r.sorted(m)
-	return (v[(len(v)-1)/2] + v[len(v)/2]) / 2
+// median is NaN for what was not measured.
+func (r result) median(m metric) float64 { return median(r.sorted(m)) }
+
+func median(sorted []float64) float64 {
+	if len(sorted) == 0 {
+		return math.NaN()
+	}
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
-func (r result) highest(m metric) float64 { return slices.Max(r.sorted(m)) }
+func (r result) highest(m metric) float64 { return slices.Max(append(r.sorted(m), 0)) }
 
 // faults names what went wrong in any round.
 func (r result) faults() (found []string) {
@@ -113,6 +133,21 @@ func (all results) of(backend, workload string) results {
 	return all.where(func(r result) bool { return r.Backend == backend && r.Workload == workload })
 }
 
+func (all results) find(backend, workload, contender string) (result, bool) {
+	i := slices.IndexFunc(all, func(r result) bool { return r.Backend == backend && r.Workload == workload && r.Contender == contender })
+	if i < 0 {
+		return result{}, false
+	}
+	return all[i], true
+}
+
+// planned reports whether a run could still replace r.
+func (r result) planned() bool {
+	return slices.ContainsFunc(backends, func(b backend) bool {
+		return b.title == r.Backend && slices.ContainsFunc(entrants(b.name, r.Workload), func(c contender) bool { return c.name == r.Contender })
+	})
+}
+
 func (all results) merge(fresh results) results {
 	for _, r := range fresh {
 		if i := slices.IndexFunc(all, func(old result) bool { return old.name() == r.name() }); i >= 0 {
@@ -135,7 +170,7 @@ func readResults(file string) (all results, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", file, err)
 	}
-	return all.where(func(r result) bool { return len(r.Rounds) > 0 }), nil
+	return all.where(func(r result) bool { return len(r.Rounds) > 0 && r.planned() }), nil
 }
 
 func (all results) save(file string) error {

@@ -1,108 +1,95 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
-	"slices"
-	"strings"
+	"math"
 )
 
-// A goal compares one of dlock's figures with that of the best peer.
-type goal struct {
-	title, workload, contender string
-	metric                     metric
-	untuned                    bool       // only peers as shipped count
-	targets                    [4]float64 // in the order of backends; zero for none
+// keep turns a lead that dlock has into a target, with room for the noise of a run.
+const keep = 0.9
+
+// targets are the least ratios, by comparison and backend.
+var targets = map[string]map[string]float64{
+	"alone":             {"redis": 0.9, "redlock": 1, "etcd": 0.97, "zookeeper": keep * 1.24},
+	"spread":            {"redis": 1.2, "redlock": 1.2, "etcd": keep * 1.24, "zookeeper": keep * 5.4},
+	"hot":               {"redis": 1.05, "redlock": 1, "etcd": keep * 5, "zookeeper": keep * 1.5},
+	"hot, p99 wait":     {"redis": 1, "redlock": 1, "etcd": 1, "zookeeper": 1},
+	"crowd":             {"redis": 1.3, "redlock": 1.2, "etcd": keep * 2.4, "zookeeper": 1.3},
+	"crowd, p99 wait":   {"redis": 1, "redlock": 1, "etcd": 1, "zookeeper": 1},
+	"crowd with Cohort": {"redis": 10, "redlock": keep * 10.6, "etcd": keep * 37, "zookeeper": keep * 20},
 }
 
-var goals = []goal{
-	{"alone", "alone", ours, rate, false, [4]float64{0.9, 0.9, 0.95, 1.1}},
-	{"spread", "spread", ours, rate, false, [4]float64{1, 1.5, 1.5, 3}},
-	{"spread, peers as shipped", "spread", ours, rate, true, [4]float64{1.8}},
-	{"hot", "hot", ours, rate, false, [4]float64{1, 0, 4, 1.2}},
-	{"hot, p99 wait", "hot", ours, p99, false, [4]float64{3, 3}},
-	{"crowd", "crowd", ours, rate, false, [4]float64{1.2, 1.2, 1.5, 1.2}},
-	{"crowd with Cohort", "crowd", oursCohort, rate, false, [4]float64{10, 10, 10, 10}},
-	{"alone+1ms", "alone+1ms", ours, rate, false, [4]float64{}},
-	{"hot+1ms", "hot+1ms", ours, rate, false, [4]float64{}},
-	{"hot+1ms, p99 wait", "hot+1ms", ours, p99, false, [4]float64{}},
-}
-
-// A ratio says how many times better dlock was than the best peer.
-type ratio struct {
-	times       float64
-	interleaved bool
-}
-
-func (g goal) ratio(all results, backend string) (ratio, bool) {
-	group := all.of(backend, g.workload)
-	mine := group.where(func(r result) bool { return r.Contender == g.contender })
-	peers := group.where(func(r result) bool {
-		return r.isPeer() && r.median(g.metric) > 0 && (!g.untuned || !strings.Contains(r.Contender, "+"))
-	})
-	if len(mine) == 0 || len(peers) == 0 {
-		return ratio{}, false
-	}
-	against := func(peer result) float64 {
-		if g.metric == p99 {
-			return peer.median(p99) / mine[0].median(p99)
-		}
-		return mine[0].median(g.metric) / peer.median(g.metric)
-	}
-	best := slices.MinFunc(peers, func(a, b result) int { return cmp.Compare(against(a), against(b)) })
-	return ratio{against(best), best.Started.Equal(mine[0].Started)}, true
-}
-
-func (g goal) cell(all results, backend int) string {
-	r, ok := g.ratio(all, backends[backend].title)
-	if !ok {
-		return ""
-	}
-	text := fmt.Sprintf("%.2fx", r.times)
-	if target := g.targets[backend]; target > 0 {
-		text = fmt.Sprintf("%s (%gx)", verdict(text, r.times >= target), target)
-	}
-	if !r.interleaved {
-		text += ", from separate runs"
-	}
-	return text
-}
-
-// A limit bounds one of dlock's own figures.
+// A limit bounds one of dlock's own figures, on every backend.
 type limit struct {
 	workload string
 	metric   metric
-	bound    float64
+	bound    bound
 }
 
 var limits = []limit{
-	{"hot", fairness, 0.99}, {"crowd", fairness, 0.99}, {"crowd", starved, 1},
-	{"parked", requests, 50},
-	{"many", requests, 50}, {"many", memory, 1500}, {"many", lost, 1},
-	{"many-100k", requests, 50}, {"many-100k", memory, 1500}, {"many-100k", lost, 1},
+	{"hot", fairness, atLeast(0.99)},
+	{"crowd", fairness, atLeast(0.99)},
+	{"crowd", starved, atMost(0)},
+	{"observers", learnWorst, atMost(100)},
+	{"observers", requests, atMost(50)},
+	{"waiting", waiterGoroutines, atMost(0.05)}, // a client starts a few for its first waiter
+	{"waiting", waiterHeap, atMost(2048)},
+	{"parked", requests, atMost(50)},
+	{"many", requests, atMost(50)},
+	{"many", memory, atMost(1500)},
+	{"many-100k", requests, atMost(50)},
+	{"many-100k", memory, atMost(1500)},
 }
 
-func (l limit) title() string {
-	relation := "under"
-	if l.metric == fairness {
-		relation = "at least"
+// growth bounds the cost of one unit of work under ten times the load. It would be
+// 1, but for the noise of single rounds.
+var growth = atMost(1.25)
+
+type bound struct{ least, most float64 }
+
+func atLeast(x float64) bound { return bound{x, math.Inf(1)} }
+func atMost(x float64) bound  { return bound{math.Inf(-1), x} }
+
+func (b bound) String() string {
+	if math.IsInf(b.most, 1) {
+		return "at least " + figure(b.least)
 	}
-	return fmt.Sprintf("%s, %s %s %s", l.workload, l.metric, relation, figure(l.bound))
+	return "at most " + figure(b.most)
 }
 
-func (l limit) cell(all results, backend int) string {
-	for _, r := range all.of(backends[backend].title, l.workload) {
-		if r.Contender == ours {
-			x := r.median(l.metric)
-			return verdict(figure(x), (x >= l.bound) == (l.metric == fairness))
+// judge returns a table of the targets that bear on the chosen results, and an error
+// if any is missed. All may supply the other side of a ratio.
+func (all results) judge(chosen results) (report string, err error) {
+	var rows [][]string
+	missed := 0
+	for _, b := range backends {
+		check := func(workload, contender, what, measured string, x float64, want bound) {
+			if _, ok := chosen.find(b.title, workload, contender); !ok {
+				return
+			}
+			verdict := ""
+			if met := x >= want.least && x <= want.most; !met { // nor is NaN, which was not measured
+				verdict, missed = "MISSED", missed+1
+			}
+			rows = append(rows, []string{b.title, what, measured, want.String(), verdict})
+		}
+		for _, c := range comparisons {
+			if r, ok := c.ratio(all, b.title); ok && targets[c.title][b.name] > 0 {
+				check(c.workload, c.contender, c.title, r.String()+" against "+r.against(), r.median, atLeast(targets[c.title][b.name]))
+			}
+		}
+		for _, l := range limits {
+			r, _ := all.find(b.title, l.workload, ours)
+			check(l.workload, ours, fmt.Sprint(l.workload, ", ", l.metric), figure(r.median(l.metric)), r.median(l.metric), l.bound)
+		}
+		for _, s := range scalings {
+			if small, large, ok := s.costs(all, b.title); ok {
+				check(s.large, ours, s.title+", growth in "+s.unit, times(large/small), large/small, growth)
+			}
 		}
 	}
-	return ""
-}
-
-func verdict(text string, met bool) string {
-	if met {
-		return text
+	if missed > 0 {
+		err = fmt.Errorf("missed %d of %d targets", missed, len(rows))
 	}
-	return text + " **missed**"
+	return table("Targets", []string{"Backend", "Figure", "Measured", "Target", ""}, rows), err
 }

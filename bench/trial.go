@@ -6,11 +6,11 @@ import (
 	"crypto/rand"
 	"net"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
 )
 
@@ -23,7 +23,7 @@ const (
 type trial struct {
 	workload
 	contender contender
-	servers   *testbed.Setup
+	servers   site
 	window    time.Duration
 	prefix    string
 	dial      faultnet.DialFunc
@@ -34,17 +34,26 @@ type trial struct {
 	sent    map[string]*traffic // by server
 }
 
-func (w workload) try(ctx context.Context, servers *testbed.Setup, c contender, window time.Duration) (sample, error) {
+func (w workload) try(ctx context.Context, servers site, c contender, window time.Duration) (sample, error) {
 	t := &trial{workload: w, contender: c, servers: servers, window: window, prefix: rand.Text()[:8], dial: servers.Dial}
 	t.ttl = cmp.Or(t.ttl, defaultTTL)
 	t.ctx, t.stop = context.WithTimeout(ctx, window+trialLimit)
+	delays := servers.delays
 	if w.delay > 0 {
-		proxy := faultnet.New(t.dial)
-		defer proxy.Close()
-		proxy.Delay(w.delay, 0) // Go's timers would round two halves up to twice as much
-		t.dial = proxy.Dial
+		delays = slices.Repeat([]time.Duration{w.delay}, len(servers.Nodes))
 	}
-	if w.holds {
+	if delays != nil {
+		proxies := map[string]*faultnet.Proxy{}
+		for i, addr := range servers.Addrs() {
+			proxies[addr] = faultnet.New(servers.Dial)
+			defer proxies[addr].Close()
+			proxies[addr].Delay(delays[i], 0) // Go's timers would round two halves up to twice as much
+		}
+		t.dial = func(ctx context.Context, network, addr string) (net.Conn, error) {
+			return proxies[addr].Dial(ctx, network, addr)
+		}
+	}
+	if w.holds || w.counted {
 		t.countTraffic()
 	}
 	defer t.close()

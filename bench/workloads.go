@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"log"
-	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -23,62 +21,39 @@ type workload struct {
 	locks               int           // held at once
 	ttl                 time.Duration
 	holds               bool          // locks are held for long: they are renewed, and traffic is counted
+	counted             bool          // traffic is counted
 	window              time.Duration // if set, there is one round of this length
 	together            bool          // contenders run side by side, since speed is not measured
 }
 
+// roundTime lets a crowd go round several times on the slowest servers.
+const roundTime = 2 * time.Second
+
 var spread = workload{name: "spread", run: cycle, clients: 1, goroutines: 64, distinct: true}
 
-// The heavy workloads come last, so that what they leave cannot slow the others.
+// Heavy workloads, and those that store records, come last, so that what they leave
+// cannot slow the comparisons.
 var workloads = []workload{
 	{name: "alone", run: cycle, clients: 1, goroutines: 1},
 	spread,
+	{name: "spread-640", run: cycle, clients: 1, goroutines: 640, distinct: true, window: roundTime},
 	{name: "hot", run: cycle, clients: 8, goroutines: 8, inside: time.Millisecond},
+	{name: "hot-80", run: cycle, clients: 80, goroutines: 80, inside: time.Millisecond, window: roundTime},
 	{name: "crowd", run: cycle, clients: 4, goroutines: 256},
 	{name: "alone+1ms", run: cycle, clients: 1, goroutines: 1, delay: time.Millisecond},
 	{name: "hot+1ms", run: cycle, clients: 8, goroutines: 8, inside: time.Millisecond, delay: time.Millisecond},
-	{name: "queue-100", run: handOver, clients: 4, goroutines: 100, window: defaultTTL / 3},
-	{name: "queue-1k", run: handOver, clients: 4, goroutines: 1000, window: defaultTTL / 3},
-	{name: "queue-10k", run: handOver, clients: 4, goroutines: 10_000, window: defaultTTL / 3},
+	{name: "observers", run: observe, goroutines: 1000, counted: true, window: 5 * time.Second},
+	{name: "waiting", run: weighWaiters, clients: 4, goroutines: 1000, window: time.Second},
+	{name: "once-replay", run: cycle, clients: 1, goroutines: 1, window: roundTime},
+	{name: "queue-1k", run: handOver, clients: 4, goroutines: 1000, ttl: 15 * time.Second, window: 5 * time.Second},
+	{name: "queue-10k", run: handOver, clients: 4, goroutines: 10_000, ttl: 15 * time.Second, window: 5 * time.Second},
 	{name: "parked", run: park, clients: 4, goroutines: 1000, holds: true, window: defaultTTL / 3, together: true},
 	{name: "many", run: holdMany, clients: 1, goroutines: 64, locks: 10_000, holds: true, ttl: 6 * time.Second, window: 6 * time.Second},
-	{name: "many-100k", run: holdMany, clients: 1, goroutines: 512, locks: 100_000, holds: true, window: defaultTTL},
+	{name: "once-first", run: cycle, clients: 1, goroutines: 1, window: roundTime},
+	{name: "many-100k", run: holdMany, clients: 1, goroutines: 512, locks: 100_000, holds: true, window: defaultTTL / 3},
 }
 
-// park counts what waiters send while nothing happens.
-func park(t *trial) (sample, error) {
-	clients, err := t.open()
-	if err != nil {
-		return nil, err
-	}
-	unlock, err := clients[0](t.ctx, t.prefix)
-	if err != nil {
-		return nil, err
-	}
-	var granted, failed atomic.Int64
-	var wg sync.WaitGroup
-	for i := range t.goroutines {
-		wg.Go(func() {
-			unlock, err := clients[i%len(clients)](t.ctx, t.prefix)
-			if err != nil {
-				failed.Add(1)
-				return
-			}
-			granted.Add(1)
-			_ = unlock()
-		})
-	}
-	time.Sleep(3 * time.Second) // for all to arrive: most peers cannot say who waits
-	s := t.idle()
-	s[overlaps], s[failures] = float64(granted.Load()), float64(failed.Load())
-	t.stop()
-	_ = unlock() // some contenders have let go with the context
-	wg.Wait()
-	return s, nil
-}
-
-// holdMany measures what held locks cost. By default it holds them for a whole
-// TTL, so that one which is not renewed is lost.
+// holdMany measures what held locks cost.
 func holdMany(t *trial) (sample, error) {
 	clients, err := t.open()
 	if err != nil {
@@ -93,7 +68,7 @@ func holdMany(t *trial) (sample, error) {
 		return g.Wait()
 	}
 	unlocks := make([]unlockFunc, t.locks)
-	bytesBefore, goroutinesBefore := footprint()
+	before := weigh()
 	err = each(func(i int) (err error) {
 		unlocks[i], err = clients[0](t.ctx, fmt.Sprint(t.prefix, "-", i))
 		return err
@@ -102,8 +77,8 @@ func holdMany(t *trial) (sample, error) {
 		return nil, err
 	}
 	s := t.idle()
-	bytesAfter, goroutinesAfter := footprint()
-	s[memory], s[goroutines] = (bytesAfter-bytesBefore)/float64(t.locks), goroutinesAfter-goroutinesBefore
+	after := weigh()
+	s[memory], s[goroutines] = (after.heap+after.stacks-before.heap-before.stacks)/float64(t.locks), after.goroutines-before.goroutines
 
 	var gone atomic.Int64
 	if err := each(func(i int) error {
@@ -117,20 +92,6 @@ func holdMany(t *trial) (sample, error) {
 	}
 	s[lost] = float64(gone.Load())
 	return s, nil
-}
-
-// footprint returns the bytes of live heap and stacks, and the number of
-// goroutines. It takes the least of three looks, to see past a renewal.
-func footprint() (bytes, count float64) {
-	bytes, count = 1<<62, 1<<62
-	for range 3 {
-		time.Sleep(100 * time.Millisecond)
-		runtime.GC()
-		var m runtime.MemStats
-		runtime.ReadMemStats(&m)
-		bytes, count = min(bytes, float64(m.HeapAlloc+m.StackInuse)), min(count, float64(runtime.NumGoroutine()))
-	}
-	return bytes, count
 }
 
 // handOver fills a queue behind a holder, then times it as it turns.
@@ -171,5 +132,6 @@ func handOver(t *trial) (sample, error) {
 	if s[rate] == 0 {
 		return nil, errors.New("the queue stood still")
 	}
-	return sample{cost: 1e6 / s[rate], queued: float64(waiting), overlaps: s[overlaps], failures: s[failures]}, nil
+	s[cost], s[queued] = 1e6/s[rate], float64(waiting)
+	return s, nil
 }
