@@ -48,8 +48,8 @@ spin:
 
 test-variants test-versions test-backend: export DLOCK_TEST_VARIANTS = 1
 
-test-variants: prepare ## Run the suite on Redis with fsync and TLS, and with restart_guard
-	cd integration && $(GO_TEST) -run 'Conformance(Fsync|RestartGuard)' .
+test-variants: prepare ## Run the suite on Redis with fsync and TLS, with restart_guard, and as dlock verify
+	cd integration && $(GO_TEST) -run 'Conformance(Fsync|RestartGuard)|VerifiesEveryCase' .
 
 test-versions: prepare ## Run the tests on the other supported server versions
 	cd integration && $(GO_TEST) .

@@ -80,7 +80,7 @@ func credentialsAreUsed(e *env) {
 		user.WriteString(rand.Text())
 		password.WriteString(rand.Text())
 	}
-	messages, ok := e.openWith(func(u *backend.URL) { u.Username, u.Password = user.String(), password.String() })
+	messages, ok := e.openWith(func(u *backend.URL) { u.Username, u.Password, u.Credentials = user.String(), password.String(), nil })
 	sent := slices.Concat(messages...)
 	if !ok || bytes.Contains(sent, []byte(user.String()[:32])) || bytes.Contains(sent, []byte(password.String()[:32])) {
 		return

@@ -2,6 +2,8 @@ package integration_test
 
 import (
 	"bytes"
+	"cmp"
+	"context"
 	"encoding/json"
 	"os"
 	"os/exec"
@@ -26,6 +28,7 @@ type cli struct {
 	path  string
 	redis *testbed.Setup
 	url   string
+	limit time.Duration // of one invocation, in place of waitLimit
 }
 
 // buildCommand builds the command as the module in dir has it. It takes this
@@ -56,6 +59,7 @@ func TestCommand(t *testing.T) {
 		"LateServer": cli.lateServer, "OnlyOwnMessages": cli.onlyOwnMessages, "FullServer": cli.fullServer,
 		"Require": cli.require, "PasswordFile": cli.passwordFile, "WhoHolds": cli.whoHolds, "ListPrefix": cli.listPrefix,
 		"BreakToken": cli.breakToken, "Watch": cli.watch, "OncePer": cli.oncePer, "NextPeriod": cli.nextPeriod,
+		"VerifyPasses": cli.verifyPasses, "VerifyBesideUsers": cli.verifyBesideUsers, "VerifyFails": cli.verifyFails,
 		"TerminalGroups": cli.terminalGroups,
 		"TerminalWait":   cli.terminalWait, "TerminalJobs": cli.terminalJobs, "TerminalNoShell": cli.terminalNoShell,
 		"DoctorRedis": cli.doctorRedis, "DoctorRedLock": cli.doctorRedLock, "DoctorSentinel": cli.doctorSentinel,
@@ -131,7 +135,9 @@ func (c cli) start(t *testing.T, args ...string) *invocation {
 // startProgram starts any program, with this dlock first on its PATH.
 func (c cli) startProgram(t *testing.T, program string, args ...string) *invocation {
 	t.Helper()
-	p := &invocation{Cmd: exec.CommandContext(bounded(t), program, args...)}
+	ctx, cancel := context.WithTimeout(t.Context(), cmp.Or(c.limit, waitLimit))
+	t.Cleanup(cancel)
+	p := &invocation{Cmd: exec.CommandContext(ctx, program, args...)}
 	in, stdin, err := os.Pipe()
 	must(t, err)
 	defer in.Close()

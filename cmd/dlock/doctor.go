@@ -110,12 +110,16 @@ func takeLocks(ctx context.Context, c *dlock.Client) (*probe, error) {
 	ttl, grace := c.Timing()
 	p := &probe{
 		Rounds: len(times), Median: inMilliseconds(times[len(times)/2]), Slowest: inMilliseconds(slices.Max(times)),
-		TTL: inMilliseconds(ttl), Grace: inMilliseconds(grace), Guarantees: []string{},
-	}
-	if g := c.Guarantees(); g != 0 {
-		p.Guarantees = strings.Split(g.String(), "|")
+		TTL: inMilliseconds(ttl), Grace: inMilliseconds(grace), Guarantees: flagsOf(c.Guarantees()),
 	}
 	return p, nil
+}
+
+func flagsOf(g dlock.Guarantees) []string {
+	if g == 0 {
+		return []string{}
+	}
+	return strings.Split(g.String(), "|")
 }
 
 func (r report) print(w io.Writer) error {
