@@ -96,10 +96,12 @@ func (s *store) takeTxn(t take, l *cluster.Lease) *pb.TxnRequest {
 		Success: []*pb.RequestOp{putOp(key, t.Encode(), l.ID)},
 		Failure: []*pb.RequestOp{getOp(key)},
 	}
+	// etcd walks over every key that the directory has had since the last compaction,
+	// so a take that finds the name free does that only once.
 	if t.ifEmpty {
 		txn.Compare[0].Key, txn.Compare[0].RangeEnd = []byte(t.dir), prefixEnd(t.dir)
-	}
-	if t.ifEmpty || !s.watchOf(t.dir).ready() {
+		txn.Failure = append(txn.Failure, listOp(t.dir, peekLimit))
+	} else if !s.watchOf(t.dir).ready() {
 		list := listOp(t.dir, peekLimit)
 		txn.Success, txn.Failure = append(txn.Success, list), append(txn.Failure, list)
 	}
@@ -114,7 +116,7 @@ func (t take) read(l *cluster.Lease, reply *pb.TxnResponse, rev int64, err error
 		}
 		return taken{}, err
 	}
-	res := taken{lease: l, created: reply.Succeeded}
+	res := taken{lease: l, created: reply.Succeeded, alone: reply.Succeeded && t.ifEmpty}
 	if res.created {
 		res.rev = rev
 	}
