@@ -32,5 +32,5 @@ func (s *store) Purge(ctx context.Context) (err error) {
 func (s *store) hasUnprobed() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.nodes, func(n *node) bool { return n.facts == nil })
+	return slices.ContainsFunc(s.nodes, func(n *node) bool { return !n.admitted })
 }
