@@ -1,7 +1,6 @@
 package conformance
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"regexp"
@@ -161,9 +160,13 @@ var casTrialsElsewhere = map[casSetUp][]trial{
 func TestBrokenToysFail(t *testing.T) {
 	t.Setenv("TMPDIR", t.TempDir()) // for the histories of failed workloads
 	onAFakeClock := func(trials []trial, harness func(flaw) Harness) {
+		passed := map[string]bool{}
 		for _, tr := range trials {
 			t.Run(string(tr.flaw), func(t *testing.T) {
-				synctest.Test(t, func(t *testing.T) { tr.passes(t, harness(sound)) })
+				if !passed[tr.name] {
+					synctest.Test(t, func(t *testing.T) { tr.passes(t, harness(sound)) })
+					passed[tr.name] = true
+				}
 				synctest.Test(t, func(t *testing.T) { tr.fails(t, harness(tr.flaw)) })
 			})
 		}
@@ -172,35 +175,46 @@ func TestBrokenToysFail(t *testing.T) {
 	onAFakeClock(localCASTrials, localCASHarness)
 }
 
-// The two halves take turns, because together they would starve short leases.
+// Together the two halves would starve short leases. So the sound backend starts once
+// the broken ones have only to wait for their failures, on leases that are long.
 func TestCAS(t *testing.T) {
 	t.Parallel()
-	t.Run("Broken", func(t *testing.T) {
-		var running sync.WaitGroup
-		start := func(f flaw, setUp casSetUp, check func(*testing.T, Harness)) {
-			running.Go(func() { t.Run(cmp.Or(string(f), "Sound"), func(t *testing.T) { check(t, casHarness(t, f, setUp)) }) })
-			time.Sleep(3 * pace)
+	var running, shortLeases sync.WaitGroup
+	defer running.Wait()
+	start := func(name string, tr trial, h Harness, check func(*testing.T, Harness)) {
+		ended := make(chan struct{})
+		running.Go(func() {
+			defer close(ended)
+			t.Run("Broken/"+name, func(t *testing.T) { check(t, h) })
+		})
+		if tr.find(t).lapses {
+			shortLeases.Go(func() { <-ended })
 		}
-		for setUp, trials := range casTrialsElsewhere {
-			for i, tr := range trials {
-				if i == 0 || tr.name != trials[i-1].name {
-					start(sound, setUp, tr.passes)
-				}
-				start(tr.flaw, setUp, tr.fails)
+		time.Sleep(pace)
+		awaitSpareCPU(t.Context())
+	}
+	for setUp, trials := range casTrialsElsewhere {
+		for i, tr := range trials {
+			if i == 0 || tr.name != trials[i-1].name {
+				start("Sound", tr, casHarness(t, sound, setUp), tr.passes)
 			}
+			start(string(tr.flaw), tr, casHarness(t, tr.flaw, setUp), tr.fails)
 		}
-		for _, tr := range casTrials {
-			start(tr.flaw, casSetUp{}, tr.fails)
-		}
-		running.Wait()
-	})
-	// The cases that take all the CPU are left out, since other tests run beside this.
+	}
+	for _, tr := range casTrials {
+		start(string(tr.flaw), tr, casHarness(t, tr.flaw, casSetUp{}), tr.fails)
+	}
+	shortLeases.Wait()
+
+	// The cases that take much CPU are left out, since other tests run beside this.
 	t.Run("Sound", func(t *testing.T) {
-		h, err := casHarness(t, sound, casSetUp{}).resolve()
+		h := casHarness(t, sound, casSetUp{})
+		h.Parallel = 40
+		h, err := h.resolve()
 		if err != nil {
 			t.Fatal(err)
 		}
-		schedule(t.Context(), h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == allCPU }), subtests(t))
+		schedule(t.Context(), h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == early || c.turn == allCPU }), subtests(t))
 	})
 }
 
@@ -230,12 +244,19 @@ func (tr trial) fails(t *testing.T, h Harness) {
 
 func (tr trial) against(t *testing.T, h Harness) verdict {
 	h, err := h.resolve()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return tr.find(t).check(t.Context(), h)
+}
+
+func (tr trial) find(t *testing.T) testCase {
 	all := cases()
 	i := slices.IndexFunc(all, func(c testCase) bool { return c.name == tr.name })
-	if err != nil || i < 0 {
-		t.Fatalf("the case %s is missing, or the harness is bad: %v", tr.name, err)
+	if i < 0 {
+		t.Fatalf("there is no case %s", tr.name)
 	}
-	return all[i].check(t.Context(), h)
+	return all[i]
 }
 
 func toyHarness(s *toyStore) Harness {
