@@ -3,6 +3,7 @@ package integration_test
 import (
 	"encoding/json"
 	"fmt"
+	"iter"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/integration/testbed"
 )
 
@@ -37,6 +39,11 @@ func TestMixedReleases(t *testing.T) {
 			// No renewal falls within a wait of the test, so only a notification can wake a waiter.
 			url := s.URL("ttl=5m")
 			t.Run("Contend", func(t *testing.T) { contend(t, released.at(url), current.at(url)) })
+			t.Run("Records", func(t *testing.T) { hiddenRecords(t, released.at(url), open(t, url)) })
+			t.Run("Watch", func(t *testing.T) {
+				t.Parallel()
+				watchesReleased(t, released.at(url), open(t, url))
+			})
 			for way, m := range map[string]mixed{
 				"ReleasedHolds": {released.at(url), current.at(url), s},
 				"CurrentHolds":  {current.at(url), released.at(url), s},
@@ -156,6 +163,65 @@ func (m mixed) breaks(t *testing.T) {
 	broken.exits(t, 76).says(t, "it was broken")
 	deleted.exits(t, 76).says(t, "no longer on the server")
 	rival.run(t, 0, "run", "-w", "10", safe, "--", "true")
+}
+
+// hiddenRecords has the last release use a name that has a record. It must neither
+// show the record nor disturb it.
+func hiddenRecords(t *testing.T, released cli, c *dlock.Client) {
+	const name, value = "recorded", "a value that the release never sees"
+	lease := hold(t, c.Mutex(name, dlock.Label("this hold")))
+	must(t, lease.Put(t.Context(), []byte(value), time.Hour))
+	released.run(t, 75, "run", "-n", "-s", name, "--", "true")
+	want := shownLock{Holders: []shownEntry{{Mode: "write", Label: "this hold", Token: lease.Token(), PID: os.Getpid()}}}
+	if got := released.show(t, name); !slices.Equal(got.Holders, want.Holders) || len(got.Waiters) > 0 {
+		t.Errorf("the release shows %+v for a holder that has put, want %+v", got, want)
+	}
+	next := released.keep(t, name)
+	must(t, lease.Unlock())
+	if token := next.granted(t); token <= lease.Token() {
+		t.Errorf("the release got the token %d after %d", token, lease.Token())
+	}
+	released.run(t, 0, "break", "--force", name)
+	must(t, next.stdin.Close())
+	_ = next.Wait() // it may have noticed the break or not
+
+	queued(t, c, name, 0)
+	if got := released.show(t, name); len(got.Holders)+len(got.Waiters) > 0 {
+		t.Errorf("the release shows %+v for a name that has only a record", got)
+	}
+	if out := released.run(t, 0, "ls").out.String(); strings.Contains(out, "record") {
+		t.Errorf("the release lists a record:\n%s", out)
+	}
+	released.run(t, 0, "run", "-n", name, "--", "true")
+	r, err := c.Get(t.Context(), name)
+	if must(t, err); string(r.Value) != value || r.Token != lease.Token() {
+		t.Errorf("after the release has used the name, Get gives %q with token %d", r.Value, r.Token)
+	}
+}
+
+// watchesReleased wants Watch to see a holder come and go that may send no notification.
+func watchesReleased(t *testing.T, released cli, c *dlock.Client) {
+	next, stop := iter.Pull2(c.Watch(bounded(t), t.Name()))
+	defer stop()
+	sees := func(want ...shownEntry) {
+		t.Helper()
+		for {
+			holders, err, _ := next()
+			must(t, err)
+			var got []shownEntry
+			for _, e := range holders {
+				got = append(got, shownEntry{string(e.Mode), e.Label, e.Token, e.PID, e.Foreign})
+			}
+			if t.Logf("Watch shows %+v", got); slices.Equal(got, want) {
+				return
+			}
+		}
+	}
+	sees()
+	holder := released.keep(t, t.Name())
+	sees(shownEntry{Mode: "write", Label: "sh", Token: holder.granted(t), PID: holder.Process.Pid})
+	holder.release(t)
+	sees()
 }
 
 // contend has writers and readers of both releases race for one name. Each logs
