@@ -275,3 +275,12 @@ func redisPingCoversEveryShard(t *testing.T, s *testbed.Setup, lent goredis.Univ
 		}
 	}
 }
+
+// A client that waits to read its guarantees again must still name the cause.
+func redisRequireNamesAWrongPassword(t *testing.T, s *testbed.Setup, raw *goredis.Client) {
+	c := open(t, redisUser(t, s, raw, "~*", "&*")+"&restart_guard=5m", dlock.Require(dlock.SurvivesRestart))
+	must(t, errors.Join(raw.ACLSetUser(t.Context(), "limited", "resetpass", ">other").Err(), raw.ClientKillByFilter(t.Context(), "user", "limited").Err()))
+	if err := <-turn(t, c.Mutex("a")); err == nil || !strings.Contains(err.Error(), "WRONGPASS") || errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("Lock returned %v, want the refused login at once", err)
+	}
+}

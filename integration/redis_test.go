@@ -50,6 +50,7 @@ func TestRedis(t *testing.T) {
 		{"SettingChanges", redisSettingChanges},
 		{"ServerIsReplaced", redisServerIsReplaced},
 		{"OtherClientsURLs", redisOtherClientsURLs},
+		{"RequireNamesAWrongPassword", redisRequireNamesAWrongPassword},
 		{"BadInput", redisBadInput},
 		{"CallersClient", redisCallersClient},
 		{"ResentReleaseIsNoLoss", redisResentRelease},

@@ -22,7 +22,7 @@ const idleConns = 2
 // Dial returns a node over one server. It does no I/O.
 func Dial(u *backend.URL, addr string, db int, cfg Config, l Listener) *Node {
 	n := newNode(cfg, l)
-	n.topology = fixed{Connect(n.life, u, addr, db, cfg.timeout()), &n.review}
+	n.topology = fixed{Connect(n.life, u, addr, db, cfg.timeout())}
 	return n
 }
 

@@ -2,9 +2,13 @@ package redisnode
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
+	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/internal/outage"
 )
 
@@ -18,6 +22,9 @@ type review struct {
 	facts  Facts
 	doubts int // how often the server may have changed
 	sureAt int // doubts, when the facts were asked for
+	// The last reading failed for good, as with a wrong password. Then so does a lock,
+	// and its caller should get that error, and not wait for the facts.
+	shutOut bool
 }
 
 // Facts returns what the server last said, and whether it has said so since the last
@@ -25,11 +32,20 @@ type review struct {
 func (n *Node) Facts() (_ Facts, sure bool) {
 	n.review.mu.Lock()
 	defer n.review.mu.Unlock()
-	return n.review.facts, n.review.sureAt == n.review.doubts
+	return n.review.facts, n.review.sureAt == n.review.doubts || n.review.shutOut
 }
 
-// doubt follows a failed request or a lost subscription. A server cannot be replaced
-// without those.
+// noteFailure follows a request that failed, which dlock will try again. The slot may
+// have moved. A refusal is no sign of a new server, and one caller who keeps earning
+// it must not keep the facts in doubt.
+func (s *server) noteFailure(err error) {
+	s.topology.ReloadState(s.life)
+	if _, answered := errors.AsType[redis.Error](err); !answered {
+		s.review.doubt()
+	}
+}
+
+// doubt follows a broken connection. A server cannot be replaced without one.
 func (r *review) doubt() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -85,11 +101,11 @@ func (s *server) reread() error {
 	ctx, cancel := context.WithTimeout(s.life, 3*s.cfg.timeout())
 	defer cancel()
 	facts, err := s.readFacts(ctx, !sure || !last.hidesSettings)
-	if err != nil {
-		return err
-	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.shutOut = backend.IsPermanent(classify(err)) || errors.Is(err, redis.ErrClosed); err != nil {
+		return err
+	}
 	if doubts >= r.sureAt { // or else a later reading has overtaken this one
 		r.facts, r.sureAt = facts, doubts
 	}

@@ -40,16 +40,22 @@ func (n *Node) Watch(ctx context.Context, name string, changed func()) error {
 	var master *server
 	leave := func() {}
 	defer func() { leave() }()
-	for n.life.Err() == nil {
+	interval := rerouteEvery
+	if _, stays := n.topology.(fixed); stays {
+		interval = time.Hour
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(n.life, cancel)()
+	for {
 		if now, err := n.route(ctx, Op{Name: name}); err == nil && now != master {
 			leave()
 			master, leave = now, now.addWatch(n.keys.watchChannel()+":"+n.keys.plain(name), &watch{changed})
 		}
-		if !outage.Sleep(ctx, rerouteEvery) {
+		if !outage.Sleep(ctx, interval) {
 			return ctx.Err()
 		}
 	}
-	return n.life.Err()
 }
 
 func (s *server) addWatch(channel string, w *watch) (remove func()) {
@@ -149,16 +155,11 @@ func (s *server) runFeed(ctx context.Context, f *feed) (heard bool, err error) {
 	})
 
 	s.watches.touchAll(f)
-	for err = sub.Subscribe(ctx, s.feedChannel()); err == nil; {
+	for err = s.resubscribe(ctx, sub, []string{s.feedChannel()}, nil); err == nil; {
 		select {
 		case <-f.due:
 			wanted, unwanted := s.watches.takeTouched(f)
-			if wanted != nil {
-				err = sub.Subscribe(ctx, wanted...)
-			}
-			if unwanted != nil && err == nil {
-				err = sub.Unsubscribe(ctx, unwanted...)
-			}
+			err = s.resubscribe(ctx, sub, wanted, unwanted)
 		case <-ctx.Done():
 			err = context.Cause(ctx)
 		}
@@ -166,6 +167,19 @@ func (s *server) runFeed(ctx context.Context, f *feed) (heard bool, err error) {
 	_ = sub.Close() // ends the receiver
 	receiver.Wait()
 	return heard, err
+}
+
+// resubscribe has a time limit, since go-redis dials again if a write fails.
+func (s *server) resubscribe(ctx context.Context, sub *redis.PubSub, wanted, unwanted []string) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, s.cfg.timeout())
+	defer cancel()
+	if wanted != nil {
+		err = sub.Subscribe(ctx, wanted...)
+	}
+	if unwanted != nil && err == nil {
+		err = sub.Unsubscribe(ctx, unwanted...)
+	}
+	return err
 }
 
 // feedChannel is where this client tests its subscription.
