@@ -29,8 +29,7 @@ type dialect struct {
 	// The two upserts leave their row locked whether or not it existed, and wait for
 	// a rival that has it. A SELECT FOR UPDATE cannot lock a row that is not there.
 	raiseTokens, lockKey string
-	// forUpdate makes a read see the latest row. On MySQL a plain read would also fix
-	// the transaction's snapshot, before a Multi has waited for its other names.
+	// forUpdate makes MySQL read the row that was just locked, and not its snapshot's.
 	forUpdate string
 
 	purge       string // deletes up to $1 expired keys, and passes over those in use
