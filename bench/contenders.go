@@ -66,7 +66,7 @@ var contenders = []contender{
 	{"concurrency+shared", etcds, "spread", etcdSharedMutex},
 	{"concurrency+shared", "etcd", "many", etcdSharedMutex},
 	{"zk", zks, rates, zkLock},
-	{"zk", "zookeeper", costs, zkLock},
+	{"zk", "zookeeper", "parked many", zkLock}, // its waiters take long to leave, so they come only once
 
 	{floor, "redis redlock", "alone", tuning{}.floor},
 	{floor + "+pipeline", "redis redlock", "spread", tuning{pipeline: true}.floor},

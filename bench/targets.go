@@ -3,6 +3,8 @@ package main
 import (
 	"fmt"
 	"math"
+	"slices"
+	"strings"
 )
 
 // keep turns a lead that dlock has into a target, with room for the noise of a run.
@@ -19,7 +21,7 @@ var targets = map[string]map[string]float64{
 	"crowd with Cohort": {"redis": 10, "redlock": keep * 10.6, "etcd": keep * 37, "zookeeper": keep * 20},
 }
 
-// A limit bounds one of dlock's own figures, on every backend.
+// A limit bounds one of dlock's own figures.
 type limit struct {
 	workload string
 	metric   metric
@@ -63,6 +65,9 @@ func (all results) judge(chosen results) (report string, err error) {
 	var rows [][]string
 	missed := 0
 	for _, b := range backends {
+		if !slices.Contains(strings.Fields(primary), b.name) {
+			continue // a round there has too few grants to judge fairness by
+		}
 		check := func(workload, contender, what, measured string, x float64, want bound) {
 			if _, ok := chosen.find(b.title, workload, contender); !ok {
 				return

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/dlock/dlock"
 )
 
 type workload struct {
@@ -43,7 +45,7 @@ var workloads = []workload{
 	{name: "alone+1ms", run: cycle, clients: 1, goroutines: 1, delay: time.Millisecond},
 	{name: "hot+1ms", run: cycle, clients: 8, goroutines: 8, inside: time.Millisecond, delay: time.Millisecond},
 	{name: "observers", run: observe, goroutines: 1000, counted: true, window: 5 * time.Second},
-	{name: "waiting", run: weighWaiters, clients: 4, goroutines: 1000, window: time.Second},
+	{name: "waiting", run: weighWaiters, clients: 4, goroutines: 1000, window: arrivalTime},
 	{name: "once-replay", run: cycle, clients: 1, goroutines: 1, window: roundTime},
 	{name: "queue-1k", run: handOver, clients: 4, goroutines: 1000, ttl: 15 * time.Second, window: 5 * time.Second},
 	{name: "queue-10k", run: handOver, clients: 4, goroutines: 10_000, ttl: 15 * time.Second, window: 5 * time.Second},
@@ -115,6 +117,10 @@ func handOver(t *trial) (sample, error) {
 	for still := 0; waiting < t.goroutines && still < 4; still++ {
 		time.Sleep(250 * time.Millisecond)
 		entries, err := gate.Inspect(t.ctx, t.prefix)
+		if errors.Is(err, dlock.ErrUnavailable) { // the read is behind the rush to join
+			still = 0
+			continue
+		}
 		if err != nil {
 			return nil, err
 		}
