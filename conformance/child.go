@@ -145,7 +145,7 @@ func (w *worker) open(ctx context.Context, setup *childSetup) error {
 		if setup.Routed {
 			w.routeMu.Lock()
 			w.send(message{Verb: verbRoute, Text: addr})
-			addr = <-w.routes
+			network, addr = "tcp", <-w.routes
 			w.routeMu.Unlock()
 		}
 		return new(net.Dialer).DialContext(ctx, network, addr)

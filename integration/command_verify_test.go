@@ -130,6 +130,9 @@ func (c cli) verifyBesideUsers(t *testing.T) {
 	c.run(t, 0, "verify", "--only", sampleCases).says(t, "RULE", "Rule05_ToldFirst", "Total", "Skipped, since it would disturb the servers:\n  Servers/Rule12_Wipe")
 	untouched()
 
+	c.at("unix://"+socketTo(t, s)).verify(t, 0, "KilledHolder/Writer|CutOffHolder/Writer")
+	untouched()
+
 	p := c.start(t, "verify")
 	await(t, "verify has stored token counters", func() bool {
 		return slices.ContainsFunc(everythingStored(t, s), func(key string) bool { return strings.Contains(key, "/") && strings.HasSuffix(key, "~token") })

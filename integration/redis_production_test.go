@@ -187,6 +187,11 @@ func redisOtherClientsURLs(t *testing.T, s *testbed.Setup, _ *goredis.Client) {
 	mustBeBusy(t, open(t, "valkey://"+addr+"?db=3&pool_size=5&username="+testbed.Username+"&password="+testbed.Password).Mutex("a"))
 	mustRefuse(t, "redis://"+login+addr+"/3?db=4", s.Dial, "different databases")
 
+	mustBeBusy(t, open(t, "unix://"+login+socketTo(t, s)+"?db=3").Mutex("a"))
+}
+
+// socketTo returns the path of a Unix socket that leads to the first node.
+func socketTo(t *testing.T, s *testbed.Setup) string {
 	socket := filepath.Join(t.TempDir(), "s")
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", socket)
 	must(t, err)
@@ -198,7 +203,7 @@ func redisOtherClientsURLs(t *testing.T, s *testbed.Setup, _ *goredis.Client) {
 			if err != nil {
 				return err
 			}
-			far, err := s.Dial(t.Context(), "tcp", addr)
+			far, err := s.Dial(t.Context(), "tcp", s.Nodes[0].Addr)
 			if err != nil {
 				return errors.Join(err, near.Close())
 			}
@@ -207,7 +212,7 @@ func redisOtherClientsURLs(t *testing.T, s *testbed.Setup, _ *goredis.Client) {
 			}
 		}
 	})
-	mustBeBusy(t, open(t, "unix://"+login+socket+"?db=3").Mutex("a"))
+	return socket
 }
 
 // recordsExpireInBulk logs how long a lock takes before they are there, and meanwhile.

@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"regexp"
+	"strings"
 	"syscall"
 	"time"
 
@@ -64,6 +66,10 @@ func (v *verifier) run(cmd *cobra.Command, u target, _ []string) error {
 		return &failure{exitUsage, errors.New("--ttl must be from 1s to 1h")}
 	}
 	h := conformance.Harness{URL: u.raw, Only: only, Parallel: v.parallel, TTL: v.ttl.value}
+	if len(u.Hosts) == 1 && strings.HasPrefix(u.Hosts[0], "/") { // the suite's proxy would take a socket's path for a host
+		h.Addrs = u.Hosts
+		h.Dial = func(ctx context.Context, _, path string) (net.Conn, error) { return u.Dial(ctx, "unix", path) }
+	}
 	if h.RestartGuard, err = u.Duration("restart_guard"); err != nil {
 		return &failure{exitRefused, err}
 	}
