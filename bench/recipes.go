@@ -20,12 +20,11 @@ func openOnce(replay bool) opener {
 	return func(t *trial) (lockFunc, error) {
 		client, err := openClient(t)
 		value, calls := make([]byte, 100), 0
-		work := func(context.Context, once.Attempt) ([]byte, error) { return value, nil }
 		return func(ctx context.Context, key string) (unlockFunc, error) {
 			if calls++; !replay {
 				key += strconv.Itoa(calls)
 			}
-			result, err := once.Do(ctx, client, key, work)
+			result, err := once.Do(ctx, client, key, func(context.Context, once.Attempt) ([]byte, error) { return value, nil })
 			if err == nil && result.Replayed != (replay && calls > 1) {
 				err = fmt.Errorf("call %d has Replayed = %v", calls, result.Replayed)
 			}

@@ -141,9 +141,10 @@ func (v *verdict) print(w io.Writer) error {
 	for _, r := range v.Rules {
 		rows = append(rows, r.row(r.Name))
 		for _, c := range r.Cases {
-			if c.Result == skipped {
+			switch c.Result {
+			case skipped:
 				skips[c.Reason] = append(skips[c.Reason], c.Name)
-			} else if c.Result == failed {
+			case failed:
 				fmt.Fprintf(&failures, "\nFAIL %s\n%s", c.Name, indent(strings.Join(c.Failures, "\n")))
 			}
 		}

@@ -8,8 +8,8 @@ import (
 	"github.com/dlock/dlock/backend"
 )
 
-// Scratch, twelve random letters or digits and a slash end a prefix that one run of
-// dlock verify has made up for itself.
+// Scratch marks a prefix that one run of dlock verify has made up for itself. Twelve
+// random letters or digits and a slash follow it, and end the prefix.
 const Scratch = "verify-"
 
 // A Purger is a backend that can clean up after dlock verify.
