@@ -206,7 +206,7 @@ func TestCAS(t *testing.T) {
 	}
 	shortLeases.Wait()
 
-	// The cases that take much CPU are left out, since other tests run beside this.
+	// The cases that take all the CPU are left out, since other tests run beside this.
 	t.Run("Sound", func(t *testing.T) {
 		h := casHarness(t, sound, casSetUp{})
 		h.Parallel = 40
@@ -214,7 +214,7 @@ func TestCAS(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		schedule(t.Context(), h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == early || c.turn == allCPU }), subtests(t))
+		schedule(t.Context(), h, slices.DeleteFunc(cases(), func(c testCase) bool { return c.turn == allCPU }), subtests(t))
 	})
 }
 

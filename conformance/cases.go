@@ -30,10 +30,7 @@ const (
 	// throughout is for a case that only waits, on a lease that no load can cost
 	// it. It starts first, and goes on beside those that take all the CPU.
 	throughout
-	// early is for a case that keeps a core busy in other processes. It runs beside
-	// the cases with long leases, and those with short ones wait for it.
-	early
-	// allCPU cases would starve any lease. They come next, one at a time.
+	// allCPU cases would starve short leases. They come next, one at a time.
 	allCPU
 	// alone cases disturb the servers. They come last, one at a time.
 	alone

@@ -68,24 +68,19 @@ type env struct {
 	leases   []*dlock.Lease
 }
 
-// lease is the TTL that a case asks for.
-func (h Harness) lease(c testCase) time.Duration {
-	switch {
-	case c.lapses:
-		return h.TTL
-	case h.RestartGuard > 0:
-		return min(3*h.TTL, max(h.RestartGuard, h.TTL))
-	}
-	return 3 * h.TTL
-}
-
 // check runs the case against a resolved harness.
 func (c testCase) check(ctx context.Context, h Harness) verdict {
 	return c.checkAndSignal(ctx, h, func() {})
 }
 
 func (c testCase) checkAndSignal(ctx context.Context, h Harness, underWay func()) verdict {
-	ttl := h.lease(c)
+	ttl := h.TTL
+	if !c.lapses {
+		ttl *= 3
+		if h.RestartGuard > 0 {
+			ttl = min(ttl, max(h.RestartGuard, h.TTL))
+		}
+	}
 	e := &env{h: h, side: c.side, began: time.Now(), underWay: underWay}
 	e.settings = backend.Settings{TTL: ttl, Prefix: new(h.Prefix + strings.ToLower(rand.Text()[:12]) + "-")}
 	e.ctx, e.stop = context.WithCancel(ctx)

@@ -12,7 +12,7 @@ import (
 
 func exclusionCases() []testCase {
 	return slices.Concat(
-		testCase{name: "Processes", run: processesTakeTurns, turn: early, extraTime: countTime}.only(writer),
+		testCase{name: "Processes", run: processesTakeTurns, turn: allCPU, extraTime: countTime}.only(writer),
 		testCase{name: "Conflicts", run: conflicts}.only(writer),
 		testCase{name: "ReadersShare", run: readersShare}.only(reader),
 		testCase{name: "Writers", run: writersTakeTurns}.only(writer),

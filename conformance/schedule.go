@@ -46,28 +46,21 @@ func schedule(ctx context.Context, h Harness, list []testCase, run runner) {
 		<-starting.Done()
 	}
 
-	var background, busy, running sync.WaitGroup
+	var background, running sync.WaitGroup
 	for _, c := range slices.SortedStableFunc(slices.Values(list), func(a, b testCase) int { return cmp.Compare(a.rank(), b.rank()) }) {
 		switch c.turn {
 		case throughout:
 			start(&background, c)
-		case early:
-			start(&busy, c)
 		case beside:
-			if h.lease(c) < 3*h.TTL {
-				busy.Wait()
-			}
 			start(&running, c)
 		case alone:
 			background.Wait()
 			fallthrough
 		case allCPU:
-			busy.Wait()
 			running.Wait()
 			start(&running, c)
 		}
 	}
-	busy.Wait()
 	running.Wait()
 	background.Wait()
 }
@@ -91,7 +84,7 @@ func awaitSpareCPU(ctx context.Context) {
 func (c testCase) rank() int {
 	rank := 0
 	switch {
-	case c.turn == throughout, c.turn == early:
+	case c.turn == throughout:
 		return -1
 	case c.turn != beside:
 		return 2 + int(c.turn)
