@@ -15,6 +15,7 @@ import (
 
 func TestMain(m *testing.M) {
 	conformance.ChildMain()
+	onceWorkerMain()
 	// A child inherits an ignored signal, as under nohup, but not a caught one.
 	for _, s := range []os.Signal{syscall.SIGHUP, syscall.SIGINT} {
 		if signal.Ignored(s) {
