@@ -23,6 +23,7 @@ func TestZooKeeperEnsemble(t *testing.T) {
 	t.Run("Refusals", func(t *testing.T) { zkEnsembleRefusals(t, s) })
 	t.Run("StockCommands", func(t *testing.T) { zkStockCommands(t, s) })
 	t.Run("RenewedCertificate", func(t *testing.T) { zkRenewedCertificate(t, s) })
+	t.Run("LazyStart", func(t *testing.T) { zkLazyStart(t, s) })
 	t.Run("Conformance", func(t *testing.T) {
 		h := zkHarness(s)
 		h.Parallel = 16              // each client opens with two TLS handshakes, on a cold JVM
@@ -64,6 +65,7 @@ func TestZooKeeperEnsemble(t *testing.T) {
 			zkSurvives(t, s, victims, onVictims(f.hit), onVictims(f.repair))
 		})
 	}
+	t.Run("GetOnADeposedLeader", func(t *testing.T) { zkGetOnADeposedLeader(t, s) })
 	t.Run("LeaderFrozenThenThawed", func(t *testing.T) { zkLeaderFrozenThenThawed(t, s) })
 	t.Run("MembersStartedAlone", func(t *testing.T) { zkMembersStartedAlone(t, s) }) // the end of the ensemble
 }

@@ -35,6 +35,10 @@ func zkFaults(t *testing.T, s *testbed.Setup) {
 		"CallsOutliveTheirConnection":  zkCallsOutliveTheirConnection,
 		"WaiterSaysWhyItCannotConnect": zkWaiterSaysWhyItCannotConnect,
 		"FullQuota":                    zkFullQuota,
+		"PingNeedsRoomForALock":        zkPingNeedsRoomForALock,
+		"LostPingLeavesNothing":        zkPingWithALostReplyLeavesNothing,
+		"WaitEndsOnASilentNetwork":     zkWaitEndsOnASilentNetwork,
+		"StuckCredentialsCostNoHold":   zkStuckCredentialsCostNoHold,
 	} {
 		cases.Go(func() {
 			t.Run(name, func(t *testing.T) {
@@ -63,6 +67,20 @@ type zkRewriter struct {
 }
 
 func (c zkRewriter) Write(p []byte) (int, error) { return c.Conn.Write(c.rewrite(p)) }
+
+// zkTapped returns a dialer that shows see each packet before it is sent.
+func zkTapped(s *testbed.Setup, see func(packet []byte)) backend.DialFunc {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := s.Dial(ctx, network, addr)
+		if err != nil {
+			return nil, err
+		}
+		return zkRewriter{conn, func(p []byte) []byte {
+			see(p)
+			return p
+		}}, nil
+	}
+}
 
 // A handshake has 48 bytes, with the timeout and the session at these offsets.
 const zkHandshakeBytes, zkTimeoutAt, zkSessionAt = 48, 16, 20
@@ -241,14 +259,18 @@ func zkWaiterSaysWhyItCannotConnect(t *testing.T, s *testbed.Setup, proxy *fault
 	}
 }
 
+// zkSetQuota does what "setquota -N" does, for a path with one segment.
+func zkSetQuota(t *testing.T, raw *zk.Conn, path string, nodes int) {
+	for _, node := range [][2]string{{"", ""}, {"/zookeeper_limits", fmt.Sprint("count=-1,bytes=-1=;countHardLimit=", nodes)}, {"/zookeeper_stats", "count=0,bytes=0"}} {
+		_, err := raw.Create("/zookeeper/quota"+path+node[0], []byte(node[1]), 0, zk.WorldACL(zk.PermAll))
+		must(t, err)
+	}
+}
+
 func zkFullQuota(t *testing.T, s *testbed.Setup, _ *faultnet.Proxy) {
 	url, raw := s.URL("prefix=/quota/"), zkRaw(t, s)
 	lease := hold(t, open(t, url).Mutex("a"))
-	// What "setquota -N 3 /quota" makes: room for the prefix, one name and one ticket.
-	for _, node := range [][2]string{{"", ""}, {"/zookeeper_limits", "count=-1,bytes=-1=;countHardLimit=3"}, {"/zookeeper_stats", "count=0,bytes=0"}} {
-		_, err := raw.Create("/zookeeper/quota/quota"+node[0], []byte(node[1]), 0, zk.WorldACL(zk.PermAll))
-		must(t, err)
-	}
+	zkSetQuota(t, raw, "/quota", 3) // the prefix, one name and one ticket
 
 	c := open(t, url)
 	queued(t, c, "a", 1)
