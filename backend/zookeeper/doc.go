@@ -31,6 +31,13 @@
 // there (renew.go). The internal package session keeps that time, and hides
 // connections and failover.
 //
+// # Records and watches
+//
+// A record is a persistent node outside all queues. One Multi writes it and
+// rewrites the holder's node, so it needs the hold (record.go). The same Multi files
+// it in an index by time, through which every client deletes what has expired
+// (expiry.go). An observer has a persistent watch on the container (watch.go).
+//
 // # Invariants
 //
 //   - Children join only at the end. A listing that shows a node therefore shows
@@ -46,4 +53,8 @@
 //     this true, since a live session would keep a forgotten node for ever.
 //   - The paths of a session's nodes fit in one packet together, as the
 //     transaction that ends the session lists them all.
+//   - A record and its entry in the index come and go in one transaction, and the
+//     entry is named for one Put. So a late sweep cannot delete a newer record.
+//   - A connection presents the client's past logins too, so a rotation does not
+//     lock it out of its own nodes (login.go).
 package zookeeper
