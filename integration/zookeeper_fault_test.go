@@ -39,6 +39,7 @@ func zkFaults(t *testing.T, s *testbed.Setup) {
 		"LostPingLeavesNothing":        zkPingWithALostReplyLeavesNothing,
 		"WaitEndsOnASilentNetwork":     zkWaitEndsOnASilentNetwork,
 		"StuckCredentialsCostNoHold":   zkStuckCredentialsCostNoHold,
+		"LostCreateOutlastsARefusal":   zkLostCreateOutlastsARefusal,
 	} {
 		cases.Go(func() {
 			t.Run(name, func(t *testing.T) {

@@ -1,8 +1,10 @@
 package integration_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -14,6 +16,8 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/dlock/dlock"
+	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/backend/zookeeper"
 	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
 )
@@ -60,11 +64,12 @@ func zkRotations(t *testing.T, s *testbed.Setup) {
 			r.admit("new")
 		},
 		"BothForAWhile": func(r *zkRotation) {
-			r.admit("old", "new")
+			r.admitByShell("old", "new")
 			r.awaitGiven("old", "new")
 			hold(r.T, r.client.Mutex("behind"))
 			mustBeBusy(r.T, r.as("new").Mutex("behind"))
-			r.admit("new")
+			r.give("new")
+			r.admitByShell("new")
 		},
 	} {
 		cases.Go(func() {
@@ -128,6 +133,24 @@ func (r *zkRotation) admit(passwords ...string) {
 	}
 }
 
+// admitByShell runs the commands that the backend's page gives.
+func (r *zkRotation) admitByShell(passwords ...string) {
+	var script string
+	for _, password := range passwords {
+		script += "addauth digest ann:" + password + "\n"
+	}
+	script += "setAcl -R " + r.root + " auth::cdrwa\nquit\n"
+	node := r.setup.Nodes[0]
+	must(r.T, node.WriteFile(r.Context(), "rotate", script))
+	await(r.T, "the shell has set the ACL of the record", func() bool {
+		_, _ = node.Exec(r.Context(), "sh", "-c", "java -XX:TieredStopAtLevel=1 org.apache.zookeeper.ZooKeeperMain -server "+node.Announced+" <rotate")
+		record, _ := zkRecordPaths(r.root+"/", "a", 0, 0, time.Time{})
+		acl, _, err := r.admin.GetACL(record)
+		want := zkDigests(passwords)
+		return err == nil && len(acl) == len(want) && !slices.ContainsFunc(want, func(entry zk.ACL) bool { return !slices.Contains(acl, entry) })
+	})
+}
+
 // awaitGiven waits until the client's new nodes are open to just these passwords.
 func (r *zkRotation) awaitGiven(passwords ...string) {
 	await(r.T, "new nodes have the prefix's passwords", func() bool {
@@ -167,4 +190,41 @@ func zkStuckCredentialsCostNoHold(t *testing.T, s *testbed.Setup, proxy *faultne
 	proxy.Reset()
 	renewed(t, lease, 3*time.Second)
 	await(t, "the new connection has asked for the credentials", func() bool { return asked.Load() > 1 })
+}
+
+// The ACL changes between a create whose reply was lost and its clean-up.
+func zkLostCreateOutlastsARefusal(t *testing.T, s *testbed.Setup, proxy *faultnet.Proxy) {
+	const dir = "/lost-create/a"
+	var lose atomic.Bool
+	b := zkBackend(t, zookeeper.Options{Servers: s.Addrs(), Settings: backend.Settings{Prefix: new("/lost-create/")},
+		Dial: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			conn, err := proxy.Dial(ctx, network, addr)
+			if err != nil {
+				return nil, err
+			}
+			return zkRewriter{conn, func(p []byte) []byte {
+				if bytes.Contains(p, []byte(dir)) && lose.Swap(false) {
+					proxy.LoseReply(0)
+				}
+				return p
+			}}, nil
+		}})
+	raw, ticket := zkRaw(t, s), zkTicket(1, "a", backend.Write)
+	_, err := raw.Create(dir, nil, 0, zk.WorldACL(zk.PermAll))
+	must(t, err)
+	lose.Store(true)
+	if _, err := b.Enqueue(t.Context(), ticket, false); err == nil {
+		t.Fatal("Enqueue succeeded without a reply")
+	}
+	zkAwaitNodes(t, raw, dir, 1)
+
+	_, err = raw.SetACL(dir, zk.WorldACL(zk.PermAdmin), -1)
+	must(t, err)
+	if _, err := b.Remove(t.Context(), ticket); err == nil {
+		t.Error("Remove reported success, and left the node")
+	}
+	_, err = raw.SetACL(dir, zk.WorldACL(zk.PermAll), -1)
+	must(t, err)
+	await(t, "Remove succeeds", func() bool { _, err := b.Remove(t.Context(), ticket); return err == nil })
+	zkAwaitNodes(t, raw, dir, 0)
 }

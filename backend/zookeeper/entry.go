@@ -46,6 +46,7 @@ type entry struct {
 	revoked bool
 	removed bool
 	unsure  bool // it may have a node besides place, as after a create that failed
+	listed  bool // and the session was seen to own one
 }
 
 var (
@@ -67,6 +68,12 @@ func (c *client) unsure(e *entry) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return e.unsure
+}
+
+func (c *client) listed(e *entry) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return e.listed
 }
 
 // leaseOn returns when an entry that is renewed now may be swept.

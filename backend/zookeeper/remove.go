@@ -38,7 +38,9 @@ func (c *client) remove(ctx context.Context, id string, e *entry) (backend.Statu
 				deleted, err = err == nil, session.Ignore(err, zk.ErrNoNode)
 			}
 			if err == nil && unsure {
-				err = session.Ignore(purge(ctx, conn.Urgent, id, e), zk.ErrNoAuth) // nor could the create get in
+				if err = purge(ctx, conn.Urgent, id, e); !c.listed(e) {
+					err = session.Ignore(err, zk.ErrNoAuth) // nor could the create get in
+				}
 			}
 			return err
 		})
@@ -128,7 +130,7 @@ func (c *client) disownLocked(conn *session.Conn, path string) {
 		c.bytes += e.bytes
 		signal(c.sweeps)
 	case e.path != path: // perhaps the node of a create whose reply is yet to be handled
-		e.unsure = true
+		e.unsure, e.listed = true, true
 	}
 }
 
