@@ -88,7 +88,7 @@ func (l *logins) inherit(prefix []zk.ACL) {
 	if len(others) == 0 && len(l.known) > 1 {
 		others = digest(len(l.known) - 2)
 	}
-	l.given = append(present, slices.DeleteFunc(others, func(entry zk.ACL) bool { return entry.ID == present[0].ID })...)
+	l.given = slices.Concat(present, slices.DeleteFunc(others, func(entry zk.ACL) bool { return entry.ID == present[0].ID }))
 }
 
 // aclBytes is more than an ACL takes in a request.

@@ -153,7 +153,7 @@ func (s *Session) resurvey(c *Conn) {
 	surveyed := make(chan error, 1)
 	s.workers.Go(func() { s.follow(c, surveyed) })
 	select {
-	case <-surveyed:
+	case <-surveyed: //nolint:errcheck // follow asks again if it must
 	case <-time.After(min(c.period(), headStart)):
 	case <-s.life.Done():
 	}
