@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -138,11 +138,25 @@ func (a *access) run(n *node, args ...string) ([]string, error) {
 	return reply, err
 }
 
-// oncePerNode returns ask with a memory of each node's answer.
+// oncePerNode returns ask with a memory of each node's answer. It waits on a channel,
+// since a wait in sync.Once would stop the clock of testing/synctest.
 func oncePerNode[T any](s *store, ask func(*node) (T, error)) func(*node) (T, error) {
-	answers := make([]func() (T, error), len(s.nodes))
-	for i, n := range s.nodes {
-		answers[i] = sync.OnceValues(func() (T, error) { return ask(n) })
+	memory := make([]struct {
+		asked    atomic.Bool
+		answered chan struct{}
+		result   T
+		err      error
+	}, len(s.nodes))
+	for i := range memory {
+		memory[i].answered = make(chan struct{})
 	}
-	return func(n *node) (T, error) { return answers[n.index]() }
+	return func(n *node) (T, error) {
+		m := &memory[n.index]
+		if !m.asked.Swap(true) {
+			m.result, m.err = ask(n)
+			close(m.answered)
+		}
+		<-m.answered
+		return m.result, m.err
+	}
 }

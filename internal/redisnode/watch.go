@@ -155,11 +155,11 @@ func (s *server) runFeed(ctx context.Context, f *feed) (heard bool, err error) {
 	})
 
 	s.watches.touchAll(f)
-	for err = s.resubscribe(ctx, sub, []string{s.feedChannel()}, nil); err == nil; {
+	for err = resubscribe(sub, []string{s.feedChannel()}, nil); err == nil; {
 		select {
 		case <-f.due:
 			wanted, unwanted := s.watches.takeTouched(f)
-			err = s.resubscribe(ctx, sub, wanted, unwanted)
+			err = resubscribe(sub, wanted, unwanted)
 		case <-ctx.Done():
 			err = context.Cause(ctx)
 		}
@@ -169,10 +169,11 @@ func (s *server) runFeed(ctx context.Context, f *feed) (heard bool, err error) {
 	return heard, err
 }
 
-// resubscribe has a time limit, since go-redis dials again if a write fails.
-func (s *server) resubscribe(ctx context.Context, sub *redis.PubSub, wanted, unwanted []string) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, s.cfg.timeout())
-	defer cancel()
+// resubscribe reports a broken connection at once. As in receive, an ended context
+// stops only the dial that go-redis would make.
+func resubscribe(sub *redis.PubSub, wanted, unwanted []string) (err error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
 	if wanted != nil {
 		err = sub.Subscribe(ctx, wanted...)
 	}
