@@ -29,9 +29,13 @@ type Record struct {
 //
 // The store accepts the record only while it still has this write hold, in one
 // atomic step. Otherwise Put returns [ErrLost], so a holder that was frozen or cut
-// off cannot overwrite the next one's record. A request that had no answer may
-// still have been stored while the hold lasted: after an error, [Client.Get] tells.
-// A hold that is not for writing gets [errors.ErrUnsupported].
+// off cannot overwrite the next one's record. A hold that is not for writing gets
+// [errors.ErrUnsupported].
+//
+// A Put that returns an error may still have been stored. Once the hold has ended,
+// [Client.Get] tells, except on RedLock: there a Put that failed, or that was under
+// way when the hold ended, can appear after the next holder's Get has missed it,
+// until a later Put succeeds. Package once allows for that.
 func (l *Lease) Put(ctx context.Context, value []byte, keep time.Duration) error {
 	switch {
 	case len(value) > maxValue:

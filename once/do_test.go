@@ -147,6 +147,40 @@ func TestAStoreThatRenewsButCannotPut(t *testing.T) {
 	})
 }
 
+// On RedLock, a Put that reached a minority can be missed by the next holder and
+// then found by a reader.
+func TestAFailedPutThatSurfacesGivesNoSecondResult(t *testing.T) {
+	bubble(t, func(t *testing.T, h host) {
+		h.link.lastGoodPut.Store(1)
+		_, err := once.Do(t.Context(), h.Client, "k", number)
+		wantErr(t, err, once.ErrNotRecorded)
+
+		wantDo(t, newHost(t), "k", "2", false)
+		reader := newHost(t)
+		reader.link.surfacing.Store(h.link.failed.Load())
+		wantDo(t, reader, "k", "2", true)
+	})
+}
+
+func TestAPendingResultIsMadeFinalAndNotRunAgain(t *testing.T) {
+	bubble(t, func(t *testing.T, h host) {
+		h.link.lastGoodPut.Store(2)
+		_, err := once.Do(t.Context(), h.Client, "k", number)
+		wantErr(t, err, once.ErrNotRecorded)
+
+		r, err := once.Do(t.Context(), h.Client, "k", number)
+		wantErr(t, err, dlock.ErrUnavailable)
+		if errors.Is(err, once.ErrNotRecorded) || r.Value != nil {
+			t.Fatalf("Do = %+v, %v; want no result from a call that ran nothing and could not put", r, err)
+		}
+
+		other := newHost(t)
+		wantDo(t, other, "k", "1", true)
+		wantDo(t, other, "k", "1", true)
+		equal(t, "puts and enqueues", [2]int64{other.link.puts.Load(), other.link.enqueues.Load()}, [2]int64{2, 1})
+	})
+}
+
 func TestTheSizeOfAValue(t *testing.T) {
 	bubble(t, func(t *testing.T, h host) {
 		do := func(size int) (once.Result, error) {

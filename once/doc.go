@@ -14,13 +14,15 @@
 //
 // # The protocol
 //
-//  1. Read the record. If it has a result, return it. A replay ends here.
-//  2. Take the key's lock, and read again: the last holder may have finished.
+//  1. Read the record. If it has a final result, return it. A replay ends here.
+//  2. Take the key's lock, and read again: the last holder may have finished. If it
+//     left a pending result, go to step 5 with that.
 //  3. Record that one more attempt has begun.
 //  4. Do the work.
-//  5. Record the result, and unlock.
+//  5. Record the result as pending, then as final, and unlock.
 //
 // The store accepts a record only from the present holder, so a worker that was
 // frozen past its lease cannot replace its successor's result. Step 3 comes
-// before any effect, so no attempt goes uncounted.
+// before any effect, so no attempt goes uncounted. Step 5 has two writes, so that
+// one which reached only some of a store's nodes is never replayed and then replaced.
 package once

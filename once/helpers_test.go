@@ -32,6 +32,9 @@ type link struct {
 	backend.Backend
 	down, putsFail       atomic.Bool
 	gets, puts, enqueues atomic.Int64
+	lastGoodPut          atomic.Int64                   // if not 0, those after it fail
+	failed               atomic.Pointer[backend.Record] // what the last Put that failed had
+	surfacing            atomic.Pointer[backend.Record] // what the next Get finds
 }
 
 var errDown = errors.New("the link is down")
@@ -58,7 +61,8 @@ func (l *link) Remove(ctx context.Context, t backend.Ticket) (backend.Status, er
 }
 
 func (l *link) Put(ctx context.Context, t backend.Ticket, r backend.Record, keep time.Duration) (backend.Status, error) {
-	if l.puts.Add(1); l.down.Load() || l.putsFail.Load() {
+	if n, last := l.puts.Add(1), l.lastGoodPut.Load(); l.down.Load() || l.putsFail.Load() || last != 0 && n > last {
+		l.failed.Store(&r)
 		return backend.Unknown, errDown
 	}
 	return l.Backend.(backend.Recorder).Put(ctx, t, r, keep)
@@ -67,6 +71,9 @@ func (l *link) Put(ctx context.Context, t backend.Ticket, r backend.Record, keep
 func (l *link) Get(ctx context.Context, name string) (backend.Record, error) {
 	if l.gets.Add(1); l.down.Load() {
 		return backend.Record{}, errDown
+	}
+	if r := l.surfacing.Swap(nil); r != nil {
+		return *r, nil
 	}
 	return l.Backend.(backend.Recorder).Get(ctx, name)
 }

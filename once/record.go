@@ -37,6 +37,7 @@ type record struct {
 	Attempts    int    `json:"attempts,omitempty"`
 	Fingerprint []byte `json:"fingerprint,omitempty"`
 	Done        bool   `json:"done,omitempty"`
+	Pending     bool   `json:"pending,omitempty"` // the result may not be replayed yet: see job.finish
 	value       []byte
 
 	// For a job.
