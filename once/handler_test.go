@@ -10,6 +10,7 @@ import (
 	"log"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -223,6 +224,42 @@ func TestABodyThatOthersRead(t *testing.T) {
 			equal(t, "the status after an outer ParseForm", s.serve(r).Code, c.status)
 		}
 	})
+}
+
+func upload(content string) *http.Request {
+	r := post("k", "--b\r\nContent-Disposition: form-data; name=f; filename=pay.csv\r\n\r\n"+content+"\r\n--b--\r\n")
+	r.Header.Set("Content-Type", "multipart/form-data; boundary=b")
+	return r
+}
+
+func TestAnotherFileIs422AfterAnOuterHandlerParsedIt(t *testing.T) {
+	bubble(t, func(t *testing.T, h host) {
+		s := newSite(h, echo)
+		parsed := func(content string) *http.Request {
+			r := upload(content)
+			must(t, r.ParseMultipartForm(1<<20))
+			return r
+		}
+		s.want(t, parsed("ann,5"), 200, 1)
+		s.want(t, parsed("ann,5"), 200, 1)
+		s.want(t, parsed("bob,9"), 422, 1)
+	})
+}
+
+func TestAnUploadLeavesNoTemporaryFile(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("TMPDIR", dir)
+	t.Setenv("TMP", dir) // Windows
+	files := func() int {
+		entries, err := os.ReadDir(dir)
+		must(t, err)
+		return len(entries)
+	}
+	newSite(newHost(t), func(_ http.ResponseWriter, r *http.Request) {
+		must(t, r.ParseMultipartForm(0))
+		equal(t, "files during the request", files(), 1)
+	}).want(t, upload("ann,5"), 200, 1)
+	equal(t, "files after it", files(), 0)
 }
 
 func TestARunningRequestIs409(t *testing.T) {

@@ -1,13 +1,18 @@
 package once
 
 import (
+	"bytes"
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
 	"io"
+	"maps"
+	"mime/multipart"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -51,6 +56,19 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	return io.ReadAll(http.MaxBytesReader(w, r.Body, maxRequest))
 }
 
+// withCopy calls use with a copy of r whose body is unread. It removes the temporary
+// files of a form that use has parsed, as net/http does only for the original.
+func withCopy(ctx context.Context, r *http.Request, body []byte, use func(*http.Request)) {
+	c := r.WithContext(ctx)
+	c.Body = io.NopCloser(bytes.NewReader(body))
+	defer func() {
+		if c.MultipartForm != nil && c.MultipartForm != r.MultipartForm {
+			_ = c.MultipartForm.RemoveAll()
+		}
+	}()
+	use(c)
+}
+
 // requestName is a hash, because a scope may be a secret, such as a bearer token.
 func requestName(scope, key string) string {
 	return lockName("http", hex.EncodeToString(digest([]byte(scope), []byte(key))))
@@ -58,10 +76,33 @@ func requestName(scope, key string) string {
 
 // fingerprint covers what a retry repeats. Headers and the host are left out, since
 // proxies and tracing change them from one try to the next.
-func fingerprint(r *http.Request, body, extra []byte) []byte {
+func fingerprint(r *http.Request, body, extra []byte) ([]byte, error) {
 	target := cmp.Or(r.RequestURI, r.URL.RequestURI()) // as it was before any http.StripPrefix
-	form := r.PostForm.Encode()                        // all that is left of a body that an outer handler has parsed
-	return digest([]byte(r.Method), []byte(target), body, []byte(form), extra)
+	// The form and its files are all that is left of a body that an outer handler has parsed.
+	parts := [][]byte{[]byte(r.Method), []byte(target), body, []byte(r.PostForm.Encode()), extra}
+	if form := r.MultipartForm; form != nil {
+		for _, field := range slices.Sorted(maps.Keys(form.File)) {
+			for _, file := range form.File[field] {
+				sum, err := hashFile(file)
+				if err != nil {
+					return nil, err
+				}
+				parts = append(parts, []byte(field), []byte(file.Filename), sum)
+			}
+		}
+	}
+	return digest(parts...), nil
+}
+
+func hashFile(header *multipart.FileHeader) ([]byte, error) {
+	file, err := header.Open()
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	hash := sha256.New()
+	_, err = io.Copy(hash, file)
+	return hash.Sum(nil), err
 }
 
 // digest hashes each part after its length, so that no two lists have the same input.
