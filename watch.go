@@ -43,15 +43,16 @@ type watch struct {
 
 	// Client.mu guards the rest.
 	observers int
+	latest    *reading // has begun, and may be done
 	next      *reading // has not begun
 }
 
 // A reading is one look at the holders. Its fields are set when done is closed.
+// It has no link to the next, or an observer that blocks would keep them all alive.
 type reading struct {
 	done    chan struct{}
 	holders []Entry
 	err     error
-	next    *reading
 }
 
 func newReading() *reading { return &reading{done: make(chan struct{})} }
@@ -87,20 +88,26 @@ func (c *Client) observe(ctx context.Context, name string, yield func([]Entry) b
 		if err := c.store.interrupted(ctx); err != nil {
 			return err
 		}
-		for r.err == nil && isClosed(r.next.done) { // a slow observer skips to the present
-			r = r.next
-		}
 		if r.err != nil {
 			return r.err
 		}
-		holders := r.holders
-		r = r.next
-		if first || !slices.Equal(holders, last) {
-			if last = holders; !yield(slices.Clone(holders)) {
+		if first || !slices.Equal(r.holders, last) {
+			if last = r.holders; !yield(slices.Clone(last)) {
 				return nil
 			}
 		}
+		r = c.readingAfter(w, r)
 	}
+}
+
+// readingAfter returns a later reading than r. A slow observer skips to the present.
+func (c *Client) readingAfter(w *watch, r *reading) *reading {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if w.latest != r {
+		return w.latest
+	}
+	return w.next
 }
 
 // joinWatch returns the name's watch, and a reading that begins after this call.
@@ -150,8 +157,7 @@ func (c *Client) follow(ctx context.Context, name string, w *watch) {
 
 		c.mu.Lock()
 		r := w.next
-		w.next = newReading()
-		r.next = w.next
+		w.latest, w.next = r, newReading()
 		c.mu.Unlock()
 		began := time.Now()
 		if err == nil {
@@ -160,8 +166,8 @@ func (c *Client) follow(ctx context.Context, name string, w *watch) {
 		if r.err = err; err != nil {
 			c.mu.Lock()
 			c.endWatchLocked(name, w)
-			r.next.err = err // for one who joined during the read
-			close(r.next.done)
+			w.next.err = err // for one who joined during the read
+			close(w.next.done)
 			c.mu.Unlock()
 		}
 		close(r.done)

@@ -2,6 +2,7 @@ package dlock_test
 
 import (
 	"context"
+	"runtime"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -91,5 +92,32 @@ func TestAWatchEndsWithItsCause(t *testing.T) {
 		w.must(w.client.Close())
 		w.sees(closed, dlock.ErrClosed.Error())
 		synctest.Wait()
+	})
+}
+
+func TestAnObserverThatBlocksKeepsNoOldReadings(t *testing.T) {
+	inWorld(t, func(w world) {
+		heap := func() int64 {
+			var stats runtime.MemStats
+			runtime.GC()
+			runtime.ReadMemStats(&stats)
+			return int64(stats.HeapAlloc)
+		}
+		for range 100 {
+			w.lock(w.rival.RWMutex("a").RLocker())
+		}
+		for range w.client.Watch(w.Context(), "a") {
+			before := heap()
+			for range 400 { // each newcomer causes a reading
+				for _, err := range w.client.Watch(w.Context(), "a") {
+					w.must(err)
+					break
+				}
+			}
+			if grown := heap() - before; grown > 1<<20 {
+				w.Fatalf("the heap grew by %d bytes while an observer was busy", grown)
+			}
+			break
+		}
 	})
 }
