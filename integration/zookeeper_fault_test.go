@@ -32,6 +32,7 @@ func zkFaults(t *testing.T, s *testbed.Setup) {
 		"ShorterTimeoutBreaksNoLease":  zkShorterTimeoutBreaksNoLease,
 		"LostNodesDelayNoRenewal":      zkLostNodesDelayNoRenewal,
 		"HolderGoesAheadOfACrowd":      zkHolderGoesAheadOfACrowd,
+		"LargePutsTakeTurns":           zkLargePutsTakeTurns,
 		"CallsOutliveTheirConnection":  zkCallsOutliveTheirConnection,
 		"WaiterSaysWhyItCannotConnect": zkWaiterSaysWhyItCannotConnect,
 		"FullQuota":                    zkFullQuota,

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -208,6 +209,42 @@ func zkOlderPutCompletesANewerOne(t *testing.T, s *testbed.Setup) {
 	await(t, "the older Put succeeds", func() bool { return put(t.Context(), 1) })
 	if r, err := recorder.Get(t.Context(), "a"); err != nil || string(r.Value) != "2" {
 		t.Errorf("Get: %q, %v; want the newer value, whose Put may have been applied", r.Value, err)
+	}
+}
+
+// Whatever is in flight is ahead of the next heartbeat.
+func zkLargePutsTakeTurns(t *testing.T, s *testbed.Setup, proxy *faultnet.Proxy) {
+	const crowd = 32
+	value := make([]byte, 256<<10)
+	var unanswered, most atomic.Int32
+	c := open(t, s.URL("prefix=/large-puts/"), dlock.WithDialer(func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := proxy.Dial(ctx, network, addr)
+		if err != nil {
+			return nil, err
+		}
+		return zkRewriter{conn, func(packet []byte) []byte {
+			if len(packet) > len(value) {
+				most.Store(max(most.Load(), unanswered.Add(1)))
+			}
+			return packet
+		}}, nil
+	}))
+	var leases []*dlock.Lease
+	for i := range crowd {
+		leases = append(leases, hold(t, c.Mutex(fmt.Sprint(i))))
+	}
+	proxy.Delay(0, 50*time.Millisecond)
+	defer proxy.Heal()
+	var puts errgroup.Group
+	for _, lease := range leases {
+		puts.Go(func() error {
+			defer unanswered.Add(-1)
+			return lease.Put(t.Context(), value, time.Minute)
+		})
+	}
+	must(t, puts.Wait())
+	if n := most.Load(); n == 0 || n > crowd/2 {
+		t.Errorf("%d of %d large Puts were in flight at once, want a few", n, crowd)
 	}
 }
 

@@ -145,7 +145,7 @@ func (x *expiry) deletion(ctx context.Context, entry string, now int64) ([]any, 
 	if len(key) != keyLen {
 		return nil, nil
 	}
-	r, err := readRecord(ctx, x.conn, x.recordPath(key))
+	r, err := x.readRecord(ctx, x.conn, x.recordPath(key))
 	ops := []any{&zk.DeleteRequest{Path: entry, Version: session.AnyVersion}}
 	switch {
 	case errors.Is(err, errForeignRecord), errors.Is(err, zk.ErrNoAuth):
