@@ -41,7 +41,7 @@ func (f *DB) Migrate(ctx context.Context) error {
 		statements = append([]string{lock}, statements...)
 	}
 	err = f.retry(ctx, func() error {
-		return f.transact(ctx, f.dialect.latest, func(tx *sql.Tx) error {
+		return f.transact(ctx, sql.TxOptions{Isolation: f.dialect.latest}, func(tx *sql.Tx) error {
 			for _, statement := range statements {
 				if _, err := tx.ExecContext(ctx, statement); err != nil {
 					return fmt.Errorf("fence: create the tables: %w", err)

@@ -18,7 +18,7 @@ func (f *DB) Purge(ctx context.Context) (deleted int64, err error) {
 	for {
 		var n int64
 		err := f.retry(ctx, func() error {
-			return f.transact(ctx, f.dialect.latest, func(tx *sql.Tx) error {
+			return f.transact(ctx, sql.TxOptions{Isolation: f.dialect.latest}, func(tx *sql.Tx) error {
 				result, err := tx.ExecContext(ctx, f.sql(f.dialect.purge), purgeBatch)
 				if err != nil {
 					return fmt.Errorf("fence: purge: %w", err)

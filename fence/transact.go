@@ -14,8 +14,8 @@ import (
 const maxRuns = 100
 
 // transact commits if fn returns nil. Otherwise it rolls back, also on a panic.
-func (f *DB) transact(ctx context.Context, level sql.IsolationLevel, fn func(*sql.Tx) error) error {
-	tx, err := f.db.BeginTx(ctx, &sql.TxOptions{Isolation: level})
+func (f *DB) transact(ctx context.Context, opts sql.TxOptions, fn func(*sql.Tx) error) error {
+	tx, err := f.db.BeginTx(ctx, &opts)
 	if err != nil {
 		return fmt.Errorf("fence: begin: %w", err)
 	}

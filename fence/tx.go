@@ -19,8 +19,8 @@ var ErrStale = fmt.Errorf("%w: the database has seen a later holder", dlock.ErrL
 //
 // Under a write hold, fn has the names to itself: the next holder's Tx waits until
 // this one has ended. Under a read hold, fn sees the database at one moment that is
-// before any later writer's, and readers run side by side. The holders of a semaphore
-// do not exclude each other, so a permit gets [errors.ErrUnsupported].
+// before any later writer's. It may not write, and readers run side by side. The holders
+// of a semaphore do not exclude each other, so a permit gets [errors.ErrUnsupported].
 //
 // The transaction is rolled back when ctx ends. After a deadlock or a serialization
 // failure it runs again, up to 100 times. So fn must return the errors of its
@@ -34,26 +34,28 @@ func (f *DB) Tx(ctx context.Context, lease *dlock.Lease, fn func(*sql.Tx) error)
 		return errors.New("fence: Tx needs a lease and a function")
 	}
 	mode := lease.Mode()
-	level, admit := f.isolation, f.admitWriter
+	opts, admit := sql.TxOptions{Isolation: f.isolation}, f.admitWriter
 	switch mode {
 	case dlock.Write:
 	case dlock.Read:
 		// The token is committed on its own, so that fn holds no row that other readers
 		// need. This waits for an earlier writer that is at work, and shuts out the rest.
 		err := f.retry(ctx, func() error {
-			return f.transact(ctx, f.isolation, func(tx *sql.Tx) error { return f.raiseTokens(ctx, tx, lease, mode) })
+			return f.transact(ctx, opts, func(tx *sql.Tx) error { return f.raiseTokens(ctx, tx, lease, mode) })
 		})
 		if err != nil {
 			return err
 		}
-		level, admit = max(level, f.dialect.snapshot), f.admitReader
+		// With no row held, nothing would stop a frozen reader's write after a later holder's.
+		// SQLite's drivers ignore ReadOnly, but it refuses a write from an old snapshot.
+		opts, admit = sql.TxOptions{Isolation: max(f.isolation, f.dialect.snapshot), ReadOnly: true}, f.admitReader
 	default:
 		return fmt.Errorf("fence: %w: a semaphore's holders cannot be fenced; use Once", errors.ErrUnsupported)
 	}
 
 	runs := 0
 	return f.retryWork(ctx, &runs, func() error {
-		return f.transact(ctx, level, func(tx *sql.Tx) error {
+		return f.transact(ctx, opts, func(tx *sql.Tx) error {
 			if err := admit(ctx, tx, lease); err != nil {
 				return err
 			}

@@ -120,6 +120,27 @@ func TestAFrozenReaderBlocksNobodyAndSeesNoLaterWrite(t *testing.T) {
 	})
 }
 
+func TestAFrozenReaderCannotWriteAfterALaterWriter(t *testing.T) {
+	onEach(t, func(b *bank) {
+		if b.isolation == sql.LevelSerializable && b.dialect != fence.Postgres {
+			b.fence = fence.New(b.open(strings.TrimSuffix(b.dsn, "&_txlock=immediate")), b.dialect) // at that level their reads take locks
+		}
+		rw := b.locks.RWMutex("a")
+		frozen := b.hold(rw.RLocker())
+		resume := b.pause(func(stop func()) error {
+			return b.fence.Tx(b.ctx, frozen, func(tx *sql.Tx) error {
+				stop()
+				_, err := tx.ExecContext(b.ctx, `UPDATE accounts SET balance = 0 WHERE id = 2`)
+				return err
+			})
+		})
+		b.must(b.fence.Tx(b.ctx, b.usurp("a", rw), debit(30, nil)))
+		if err, balance := resume(), b.number(`SELECT balance FROM accounts WHERE id = 2`); err == nil || balance != 100 {
+			b.Fatalf("the stale reader got the error %v and left %d, want an error and 100", err, balance)
+		}
+	})
+}
+
 func TestTxWithMulti(t *testing.T) {
 	onEach(t, func(b *bank) {
 		single := b.hold(b.locks.Mutex("c"))
