@@ -42,3 +42,5 @@ foresee = function(token)
   return token
 end
 
+first_place = function(vote) return string.match(vote, '^%d+ (%d+)'), '0' end
+

@@ -56,10 +56,6 @@ local function members(q)
   return sharers, waiters
 end
 
--- Keys expire by a duration, never by a time. The server's clock moves on during
--- a script, and a time that it had just passed would delete a key that others share.
-local function until_then(expiry) return digits(expiry - now()) end
-
 -- outlast never shortens a key's life: other clients may have longer leases.
 local function outlast(key, expiry, twin)
   if call('PTTL', key) < expiry - now() then
@@ -111,9 +107,6 @@ local function wait(q, t, place)
   lease(q, t, now() + ttl)
 end
 
--- A user without pub/sub rights must still be able to unlock.
-local function notify(t, news) redis.pcall('PUBLISH', channel .. t.client, t.id .. ' ' .. news) end
-
 -- head returns the first waiter's ID, and its ticket if this release can read it.
 local function head(q)
   while q.lapse do
@@ -154,13 +147,13 @@ local function settle(q)
   while not q.kind or shares(q.kind) do
     local id, t = head(q)
     if not t or not fits(q, t) or guarded() then return end
-    if admissions == 0 then return notify(t, 'look') end
+    if admissions == 0 then return notify(t.client, id, 'look') end
     admissions = admissions - 1
     local expiry = tonumber(call('ZSCORE', q.leases, id))
     forget(q, id)
     if expiry then
       hold(q, t, expiry)
-      if t ~= q.writer or t.client ~= q.remover then notify(t, t.token) end -- see ops.remove
+      if t ~= q.writer or t.client ~= q.remover then notify(t.client, id, t.token) end -- see ops.remove
     end
   end
 end
