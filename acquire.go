@@ -82,9 +82,9 @@ func (l *lock) attempt(ctx context.Context, limit waitLimit) (*Lease, error) {
 	}
 	if err != nil {
 		c.mu.Lock()
-		removals := startAll(lease.releaseLocked())
+		removals := startAll(lease.releaseLocked(nil))
 		c.mu.Unlock()
-		linger(ctx, err, removals...)
+		c.store.linger(ctx, err, removals...)
 		return nil, err
 	}
 	return lease, nil

@@ -118,7 +118,7 @@ func (l *Lease) loseLocked(cause error, graceEnd time.Time) {
 	l.timer = time.AfterFunc(time.Until(graceEnd), func() {
 		l.lock.client.mu.Lock()
 		defer l.lock.client.mu.Unlock()
-		startAll(l.releaseLocked())
+		startAll(l.releaseLocked(nil))
 	})
 }
 

@@ -11,7 +11,8 @@ import (
 // it to the caller.
 
 func newLease(ctx context.Context, of *lock) *Lease {
-	l := &Lease{lock: of, mode: of.mode, tickets: make([]*ticket, len(of.names))}
+	l := &Lease{lock: of, mode: of.mode}
+	l.tickets = slices.Grow(l.one[:0], len(of.names))[:len(of.names)]
 	l.outer, _ = ctx.Value(leaseKey{}).(*Lease)
 	l.ctx, l.cancel = context.WithCancelCause(context.WithValue(context.WithoutCancel(ctx), leaseKey{}, l))
 	of.client.holds.add(1)

@@ -35,7 +35,7 @@ func (c *Client) trialLock(ctx context.Context, limit waitLimit) error {
 	c.mu.Lock()
 	r := t.removeLocked().start()
 	c.mu.Unlock()
-	awaitRemovals(ctx, time.Until(limit.deadline), []*removal{r})
+	c.store.awaitRemovals(ctx, time.Until(limit.deadline), []*removal{r})
 	_, refusal := r.result()
 	return refusal
 }

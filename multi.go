@@ -78,7 +78,7 @@ func (l *lock) tryAhead(ctx context.Context, lease *Lease, limit waitLimit) erro
 			l.client.mu.Unlock()
 		}
 	}
-	linger(ctx, first, removals...)
+	l.client.store.linger(ctx, first, removals...)
 
 	// A try asks for a busy name once more: its rival may be another Multi that is
 	// giving it back. With no time left for that, the verdict stands.

@@ -216,12 +216,14 @@ func (c *Client) nextOrphans() (batch []*removal) {
 }
 
 // awaitRemovals waits up to d for removals, and reports whether all are done.
-func awaitRemovals(ctx context.Context, d time.Duration, removals []*removal) bool {
+func (s *store) awaitRemovals(ctx context.Context, d time.Duration, removals []*removal) bool {
 	if len(removals) == 0 || len(removals) == 1 && isClosed(removals[0].done) {
 		return true
 	}
-	timeout := time.NewTimer(d)
+	timeout := s.timers.Get().(*time.Timer)
+	defer s.timers.Put(timeout)
 	defer timeout.Stop()
+	timeout.Reset(d)
 	for _, r := range removals {
 		select {
 		case <-r.done:
@@ -236,10 +238,10 @@ func awaitRemovals(ctx context.Context, d time.Duration, removals []*removal) bo
 
 // linger gives the clean-up of a failed call a moment, so that on a healthy
 // network the caller's next call does not meet the ticket of its last.
-func linger(ctx context.Context, cause error, removals ...*removal) {
+func (s *store) linger(ctx context.Context, cause error, removals ...*removal) {
 	if errors.Is(cause, ErrBusy) {
-		awaitRemovals(ctx, answerTime, removals)
+		s.awaitRemovals(ctx, answerTime, removals)
 	} else {
-		awaitRemovals(context.WithoutCancel(ctx), 50*time.Millisecond, removals)
+		s.awaitRemovals(context.WithoutCancel(ctx), 50*time.Millisecond, removals)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -32,6 +33,10 @@ type store struct {
 	events   *eventQueue
 	tasks    tasks
 
+	// What each lock and unlock would otherwise allocate. The pools are the client's
+	// own because a channel or a timer cannot leave its testing/synctest bubble.
+	waiters, timers sync.Pool
+
 	accepting, connected context.Context // end when Close begins, and when it lets go of the backend
 	refuse, disconnect   context.CancelFunc
 
@@ -46,6 +51,8 @@ func newStore(events *eventQueue, rotating bool) *store {
 	s := &store{events: events, rotating: rotating}
 	s.accepting, s.refuse = context.WithCancel(context.Background())
 	s.connected, s.disconnect = context.WithCancel(context.Background())
+	s.waiters.New = func() any { return &waiter{answered: make(chan struct{}, 1)} }
+	s.timers.New = func() any { return time.NewTimer(answerTime) }
 	s.tasks.pool = warm.New(s.accepting.Done())
 	return s
 }

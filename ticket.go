@@ -26,6 +26,7 @@ type ticket struct {
 	limit      time.Time // from MaxHold, with the grace period added
 	lost       error
 	leases     []*Lease
+	one        [1]*Lease // room for the first of those
 	cohort     *cohort
 
 	lastPut, answeredPut int64 // the highest Seq that was sent, and that was confirmed
@@ -35,7 +36,9 @@ func (c *Client) newTicket(like backend.Ticket) *ticket {
 	var id [16]byte
 	_, _ = rand.Read(id[:]) // never fails
 	like.ID = hex.EncodeToString(id[:])
-	return &ticket{Ticket: like, client: c}
+	t := &ticket{Ticket: like, client: c}
+	t.leases = t.one[:0]
+	return t
 }
 
 // park hands a waiting ticket to the watchdog.

@@ -21,7 +21,7 @@ func (l *Lease) Unlock() error {
 	c.mu.Lock()
 	sound := l.checkLocked() == nil
 	until, mode := l.validUntilLocked(), l.mode
-	removals := l.releaseLocked()
+	removals := l.releaseLocked(make([]*removal, 0, 1))
 	outcome := l.outcome
 	c.mu.Unlock()
 
@@ -31,11 +31,11 @@ func (l *Lease) Unlock() error {
 	} else {
 		startAll(removals)
 	}
-	if !awaitRemovals(context.Background(), answerTime/2, removals) {
+	if !c.store.awaitRemovals(context.Background(), answerTime/2, removals) {
 		for _, r := range removals {
 			r.hedge()
 		}
-		awaitRemovals(context.Background(), answerTime/2, removals)
+		c.store.awaitRemovals(context.Background(), answerTime/2, removals)
 	}
 	if !sound {
 		return outcome
@@ -61,9 +61,9 @@ func (l *Lease) Unlock() error {
 	return outcome
 }
 
-// releaseLocked lets go of the tickets. It returns the removals, which the caller
+// releaseLocked lets go of the tickets. It appends the removals, which the caller
 // must start, of those that no other lease shares and no cohort keeps.
-func (l *Lease) releaseLocked() (removals []*removal) {
+func (l *Lease) releaseLocked(removals []*removal) []*removal {
 	if l.released {
 		return nil
 	}

@@ -39,19 +39,22 @@ type waiter struct {
 // obtain returns a ticket that holds name.
 func (l *lock) obtain(ctx context.Context, name string, limit waitLimit) (*ticket, error) {
 	c, since := l.client, time.Now()
-	w := &waiter{client: c, caller: ctx, waitLimit: limit}
+	w := c.store.waiters.Get().(*waiter)
+	w.client, w.caller, w.waitLimit = c, ctx, limit
 	if w.enter(&c.store.newcomers); w.left == nil { // a crowd waits here, where a call has no ticket yet
 		owner := c.owner
 		owner.Label = l.label
 		w.ticket = c.newTicket(backend.Ticket{Name: name, Mode: l.mode, Permits: l.permits, Owner: owner, Since: since})
-		w.answered = make(chan struct{}, 1)
 	}
 	err := w.run()
 	if err == nil {
-		return w.ticket, nil
+		t := w.ticket
+		*w = waiter{answered: w.answered}
+		c.store.waiters.Put(w)
+		return t, nil
 	}
 	if r := w.leave(); r != nil {
-		linger(ctx, err, r)
+		c.store.linger(ctx, err, r)
 	}
 	return nil, err
 }

@@ -11,12 +11,13 @@ local function current(q, id, vote)
   prune(q)
 end
 
-local function join(q, id, record, vote, try)
+local function join(q, id, rest, vote, try)
   local t = current(q, id, vote)
   if t then
     lease(q, t, now() + ttl)
   else
-    t = decode(record)
+    t = new_ticket(id, rest)
+    t.token = vote.had or t.token
     if fits(q, t) and not head(q) then
       t.token = vote_token(vote, tonumber(t.token))
       hold(q, t, now() + ttl)
@@ -35,21 +36,21 @@ local function join(q, id, record, vote, try)
   return report(q, t)
 end
 
-function ops.enqueue(q, id, record, text)
+function ops.enqueue(q, id, rest, text)
   refuse_if_guarded()
-  return join(q, id, record, read_vote(text), false)
+  return join(q, id, rest, read_vote(text), false)
 end
 
-function ops.try(q, id, record, text)
+function ops.try(q, id, rest, text)
   refuse_if_guarded()
-  return join(q, id, record, read_vote(text), true)
+  return join(q, id, rest, read_vote(text), true)
 end
 
 -- yield lets the next in line have this node, even if the ticket is older.
-function ops.yield(q, id, record, text)
+function ops.yield(q, id, rest, text)
   current(q, id, read_vote(text))
   settle(q)
-  return ops.enqueue(q, id, record, text)
+  return ops.enqueue(q, id, rest, text)
 end
 
 -- withdraw is remove for a ticket that may come back, so a late one must be harmless.
@@ -61,12 +62,12 @@ end
 
 -- restore puts a holder at the front of the queue. A majority has just confirmed
 -- it, so the guard has no forgotten rival to protect.
-function ops.restore(q, id, record, text)
+function ops.restore(q, id, rest, text)
   even_if_full(q)
   local vote, t = read_vote(text), find(q, id)
   if t and t.state == 'waiting' then drop(q, t) end
-  vote.place = '0'
-  return join(q, id, (string.gsub(record, ' waiting 0 ', ' waiting ' .. digits(vote.token) .. ' ', 1)), vote, false)
+  vote.place, vote.had = '0', digits(vote.token)
+  return join(q, id, rest, vote, false)
 end
 
 local renew = ops.renew

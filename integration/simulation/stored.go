@@ -12,12 +12,13 @@ import (
 )
 
 // This file is all that the checks know of the backends' insides: storage format
-// 1, and that a script call has a ticket's ID after its verb. They use it only to
+// 1, and that a script call has a verb, an ID and any ticket in a row. They use it only to
 // tell which tickets the contract allows on a node, and to describe a failure.
 const (
 	prefix     = "dlock:"
 	sidePrefix = prefix + "~"
 	recordMark = "dlock1 "
+	ticketMark = `{"dlock":1,`
 	idLength   = 32
 	removeVerb = "remove"
 )
@@ -35,11 +36,11 @@ func (n *node) follow(l *link, m message, args []string, answer string) {
 	now, ttl := n.net.now(), l.session.ttl
 	keys := 3 + number(args[2])
 	for i := keys; i < len(args); i++ {
-		id, stores := strings.CutPrefix(args[i], recordMark)
-		if !stores && len(id) != idLength {
+		id := args[i]
+		if len(id) != idLength || i+1 == len(args) {
 			continue
 		}
-		id = id[:idLength]
+		stores := strings.Contains(args[i+1], ticketMark)
 		t := l.trails[id]
 		if t == nil {
 			t = &trail{}

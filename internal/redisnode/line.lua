@@ -35,12 +35,12 @@ local function hand_over(key, waiters, leases, tickets, id, client)
   return 0
 end
 
-local function line_up(key, waiters, leases, tickets, id, record, extra)
-  if string.sub(record, 41, 58) ~= 'waiting 0 0 write ' or guarded() then return end
+local function line_up(key, waiters, leases, tickets, id, rest, extra)
+  if string.sub(rest, 1, 9) ~= ' 0 write ' or guarded() then return end
   local holder, state = string.match(call('GETRANGE', key, '0', '99'), '^dlock1 (%x+) (%l+ %d+ %d+) write ')
   if holder == id and state == 'held 0 0' then -- its turn has come, and it has yet to get a token
     local text, token = first_token(extra)
-    call('SET', key, 'dlock1 ' .. id .. ' held ' .. text .. string.sub(record, 50), 'PX', ARGV[1])
+    call('SET', key, 'dlock1 ' .. id .. ' held ' .. text .. rest, 'PX', ARGV[1])
     changed(key)
     return token
   end
@@ -51,7 +51,7 @@ local function line_up(key, waiters, leases, tickets, id, record, extra)
 
   local place, token = first_place(extra)
   if call('ZADD', waiters, 'NX', place, id) == 0 then return end
-  call('HSET', tickets, id, 'dlock1 ' .. id .. ' waiting ' .. token .. string.sub(record, 50))
+  call('HSET', tickets, id, 'dlock1 ' .. id .. ' waiting ' .. token .. rest)
   call('ZADD', leases, digits(expiry), id)
   -- The other two keys live at least as long as this one. All get a little more than
   -- they need, so that the next to come need not extend them.

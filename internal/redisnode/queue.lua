@@ -10,6 +10,9 @@ local function decode(record)
   return id and { id = id, state = state, token = token, attempt = attempt, kind = kind, client = client, json = json }
 end
 
+-- A request has the part of a new record that follows the token.
+local function new_ticket(id, rest) return decode('dlock1 ' .. id .. ' waiting 0' .. rest) end
+
 local function encode(t)
   return 'dlock1 ' .. t.id .. ' ' .. t.state .. ' ' .. t.token .. ' ' .. t.attempt .. ' '
     .. t.kind .. ' ' .. t.client .. ' ' .. t.json

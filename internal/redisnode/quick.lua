@@ -22,10 +22,10 @@ local function quick()
       if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' then return end
       freed[#freed + 1], replies[i] = key, 0
     elseif verb == 'enqueue' or verb == 'try' then
-      local record = args[4 * i + 2] -- 'dlock1 <id> waiting 0' has 49 bytes
-      if sub(record, 41, 58) ~= 'waiting 0 0 write ' or guard > 0 and guarded() then return end
+      local rest = args[4 * i + 2]
+      if sub(rest, 1, 9) ~= ' 0 write ' or guard > 0 and guarded() then return end
       local text, token = first_token(args[4 * i + 3])
-      if not call('SET', key, 'dlock1 ' .. id .. ' held ' .. text .. sub(record, 50), 'NX', 'PX', args[1]) then return take_back() end
+      if not call('SET', key, 'dlock1 ' .. id .. ' held ' .. text .. rest, 'NX', 'PX', args[1]) then return take_back() end
       replies[i] = token
       if watched ~= false then changed(key) end
     else

@@ -80,7 +80,7 @@ func TestARecordEndsWithTheEncodedTicket(t *testing.T) {
 		if ticket.Permits = rapid.IntRange(0, 2).Draw(t, "permits"); ticket.Permits > 0 {
 			ticket.Mode, kind = backend.Permit, "permit:"+strconv.Itoa(ticket.Permits)
 		}
-		want := strings.Join([]string{"dlock1", ticket.ID, "waiting 0 7", kind, cfg.client, string(ticket.Encode())}, " ")
+		want := strings.Join([]string{" 7", kind, cfg.client, string(ticket.Encode())}, " ")
 		if got := cfg.Record(&ticket, 7); got != want {
 			t.Fatalf("got  %s\nwant %s", got, want)
 		}

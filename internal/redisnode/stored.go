@@ -33,8 +33,9 @@ func (c *Config) formOf(t *backend.Ticket) *form {
 	return f
 }
 
-// Record returns the stored form of a ticket that this client is about to queue.
+// Record returns the stored form of a ticket that this client is about to queue,
+// from after its token. The script writes what goes before.
 func (c *Config) Record(t *backend.Ticket, attempt int) string {
 	f, since := c.formOf(t), t.Since.UTC().AppendFormat(make([]byte, 0, 40), time.RFC3339Nano)
-	return "dlock1 " + t.ID + " waiting 0 " + strconv.Itoa(attempt) + f.beforeID + t.ID + f.beforeSince + string(since) + `"}`
+	return " " + strconv.Itoa(attempt) + f.beforeID + t.ID + f.beforeSince + string(since) + `"}`
 }
