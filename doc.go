@@ -12,7 +12,8 @@
 // A lock is a lease that a watchdog renews. A holder that is cut off sees its
 // context end before anyone else can be granted the lock. No lease can stop a
 // process that is frozen, so a resource that must never see two writers checks
-// [Lease.Token], or takes only idempotent work.
+// [Lease.Token], or takes only idempotent work. Packages fence and once do that, and
+// package election picks a leader. Package dlocktest is for your own tests.
 //
 // # How a lock works
 //

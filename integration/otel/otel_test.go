@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"testing"
@@ -24,6 +25,7 @@ import (
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/memory"
 	"github.com/dlock/dlock/dlockotel"
+	"github.com/dlock/dlock/dlocktest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -82,6 +84,10 @@ func collect(t *testing.T, reader sdkmetric.Reader) map[string]float64 {
 				for _, p := range data.DataPoints {
 					values[m.Name+"{"+encode(p.Attributes)+"}"] = p.Sum
 				}
+			case metricdata.Gauge[int64]:
+				values[m.Name] = float64(data.DataPoints[0].Value)
+			case metricdata.Gauge[float64]:
+				values[m.Name] = math.Floor(data.DataPoints[0].Value)
 			case metricdata.Sum[int64]:
 				for _, p := range data.DataPoints {
 					values[m.Name+"{"+encode(p.Attributes)+"}"] = float64(p.Value)
@@ -221,4 +227,37 @@ func TestRetriesAndRefusedReleasesAreCounted(t *testing.T) {
 	if got.metrics["dlock.retries{}"] != 1 || got.metrics["dlock.release.failures{}"] != 1 || got.metrics["dlock.losses{mode=write}"] != 0 {
 		t.Errorf("got %v", got.metrics)
 	}
+}
+
+func TestGaugesCoverTheOpenClientsOfAProvider(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		reader, store := sdkmetric.NewManualReader(), dlocktest.New(t)
+		opts := dlockotel.Options{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))}
+		want := func(gauges string) {
+			t.Helper()
+			synctest.Wait()
+			m := collect(t, reader)
+			maps.DeleteFunc(m, func(name string, _ float64) bool { return strings.Contains(name, "{") })
+			if got := strings.ReplaceAll(fmt.Sprint(m), "dlock.", ""); got != gauges {
+				t.Fatalf("got %s, want %s", got, gauges)
+			}
+		}
+		a, b := store.Client(dlockotel.Observe(opts)), store.Client(dlockotel.Observe(opts))
+		want("map[holders:0 unreleased:0 waiters:0]")
+
+		older := must(a.Mutex("a").Lock(t.Context()))
+		time.Sleep(4 * time.Second)
+		newer := must(b.Mutex("b").Lock(t.Context()))
+		go func() { _, _ = b.Mutex("a", dlock.MaxWait(time.Second)).Lock(t.Context()) }()
+		want("map[holders:2 unreleased:0 validity.least:26 waiters:1]")
+
+		time.Sleep(2 * time.Second)
+		store.Down()
+		_ = older.Unlock()
+		want("map[holders:1 unreleased:1 validity.least:27 waiters:0]")
+
+		store.Up()
+		_, _, _ = newer.Unlock(), a.Close(), b.Close()
+		want("map[]")
+	})
 }

@@ -7,8 +7,11 @@
 // Every operation is one function of a Lua script, so it is atomic. The key of a
 // name exists while anyone holds it, as SET NX PX would make it. Waiters and
 // readers are in side keys, each with an expiry of its own. Whichever operation
-// frees a name also grants it to the head of the queue, and publishes that to the
-// waiter's client. docs/storage-format.md has the keys.
+// frees a name also grants it to the head of the queue, and tells the waiter's
+// client. docs/storage-format.md has the keys.
+//
+// queue.lua and ops.lua are the whole protocol. quick.lua and line.lua come before
+// them, and are short cuts for the common cases that must give the same results.
 //
 // # Invariants
 //
@@ -25,7 +28,8 @@
 // node.go picks the master of an operation's key from a topology: a fixed client,
 // the caller's Cluster client, or a directory that follows Sentinel or Cluster.
 // Each master is a server, with its own lane of merged requests and its own
-// subscription, so that none waits for another. send.go runs a batch there.
+// subscription, so that none waits for another. send.go turns a batch into runs of
+// the script, and trip.go takes them there, over conn.go or a lent client.
 //
 // # Beside the locks
 //
