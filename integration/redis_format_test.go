@@ -92,7 +92,7 @@ func redisReadsStoredData(t *testing.T, s *testbed.Setup, raw *goredis.Client) {
 func redisLapseInScript(t *testing.T, _ *testbed.Setup, raw *goredis.Client) {
 	ctx := t.Context()
 	var script string
-	for _, part := range []string{"server", "quick", "queue", "ops", "run"} {
+	for _, part := range []string{"server", "quick", "line", "queue", "ops", "run"} {
 		text, err := os.ReadFile("../internal/redisnode/" + part + ".lua")
 		must(t, err)
 		script += string(text)
@@ -101,7 +101,7 @@ func redisLapseInScript(t *testing.T, _ *testbed.Setup, raw *goredis.Client) {
 		keys, args := []string{"token", "guard"}, []any{60000, 0, "wake:"}
 		for _, op := range ops {
 			keys = append(keys, op[1], "waiters:"+op[1], "leases:"+op[1], "tickets:"+op[1])
-			args = append(args, op[0], op[2], "dlock1 "+op[2]+" waiting 0 0 "+op[3]+" 0 {}", "")
+			args = append(args, op[0], op[2], " 0 "+op[3]+" 0 {}", "")
 		}
 		return on.Eval(ctx, script, keys, args...)
 	}
