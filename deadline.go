@@ -5,17 +5,14 @@ import (
 	"errors"
 	"slices"
 	"time"
+
+	"github.com/dlock/dlock/internal/clock"
 )
 
 // This file enforces the deadline, and is the only place where a hold is lost.
 // A loss starts at a ticket and reaches every lease that shares it.
 
-// passed reads both clocks: the monotonic one stands still while a machine is
-// suspended, and the wall clock can be set back.
-func passed(deadline time.Time) bool {
-	now := time.Now()
-	return !now.Before(deadline) || !now.Round(0).Before(deadline.Round(0))
-}
+func passed(deadline time.Time) bool { return clock.Passed(time.Now(), deadline) }
 
 func (l *Lease) validUntilLocked() time.Time {
 	first := slices.MinFunc(l.tickets, func(a, b *ticket) int { return a.validUntilLocked().Compare(b.validUntilLocked()) })

@@ -88,7 +88,7 @@ func (l *Lease) begin() error {
 	}
 	l.granted = time.Now()
 	c.held++
-	l.timer = time.AfterFunc(c.ttl, l.expire)
+	l.timer = time.AfterFunc(l.validUntilLocked().Sub(l.granted)-c.grace, l.expire)
 	if l.lock.maxHold > 0 {
 		limit := l.granted.Add(l.lock.maxHold).Add(c.grace)
 		for _, t := range l.tickets {
@@ -100,6 +100,5 @@ func (l *Lease) begin() error {
 			}
 		}
 	}
-	l.armLocked()
 	return nil
 }

@@ -11,30 +11,31 @@ import (
 // A counter counts unfinished things for Close. Unlike a WaitGroup, it can be
 // waited for with a time limit, and while it rises from zero.
 type counter struct {
-	mu   sync.Mutex
-	n    int
-	zero chan struct{} // set while someone waits
+	n    atomic.Int64
+	zero atomic.Pointer[chan struct{}] // set while someone waits
 }
 
-func (c *counter) add(delta int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.n += delta; c.n == 0 && c.zero != nil {
-		close(c.zero)
-		c.zero = nil
+func (c *counter) add(delta int64) {
+	if c.n.Add(delta) != 0 || c.zero.Load() == nil {
+		return
+	}
+	if zero := c.zero.Swap(nil); zero != nil {
+		close(*zero)
 	}
 }
 
 // drain waits a short time for the count to be zero. Only one goroutine may call it.
 func (c *counter) drain() {
-	zero := make(chan struct{})
-	c.mu.Lock()
-	c.zero = zero
-	c.mu.Unlock()
-	c.add(0)
-	select {
-	case <-zero:
-	case <-time.After(answerTime):
+	for limit := time.After(answerTime); ; {
+		zero := make(chan struct{})
+		if c.zero.Store(&zero); c.n.Load() == 0 {
+			return
+		}
+		select {
+		case <-zero: // perhaps for a zero from before the call
+		case <-limit:
+			return
+		}
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/clock"
 )
 
 // A ticket is what this process knows about one entry on the server. Several
@@ -45,16 +46,17 @@ func (c *Client) newTicket(like backend.Ticket) *ticket {
 func (t *ticket) park(s backend.State, wake func()) {
 	t.client.mu.Lock()
 	defer t.client.mu.Unlock()
-	t.restateLocked(s)
 	t.parked, t.wake = time.Now(), wake
+	t.restateLocked(s, t.parked)
 }
 
 // grant makes the ticket a hold, if its deadline is more than margin away.
 func (t *ticket) grant(s backend.State, margin time.Duration) bool {
 	t.client.mu.Lock()
 	defer t.client.mu.Unlock()
-	t.restateLocked(s)
-	if passed(t.until.Add(-t.client.grace - margin)) {
+	now := time.Now()
+	t.restateLocked(s, now)
+	if clock.Passed(now, t.until.Add(-t.client.grace-margin)) {
 		return false
 	}
 	t.held, t.token, t.wake = true, s.Token, nil
@@ -64,12 +66,12 @@ func (t *ticket) grant(s backend.State, margin time.Duration) bool {
 // restateLocked takes the validity from a reply to the ticket's waiter, even if
 // it is shorter than the last. The server may have lost the entry and added it
 // anew, and what it promised for the old one says nothing about this one.
-func (t *ticket) restateLocked(s backend.State) {
+func (t *ticket) restateLocked(s backend.State, now time.Time) {
 	if !s.Until.IsZero() {
 		t.until = s.Until
 	}
 	t.client.tickets[t] = struct{}{}
-	t.client.renewInTimeLocked(t)
+	t.client.renewInTimeLocked(t, now)
 }
 
 // extendLocked takes the validity from a renewal. Their replies can overtake
@@ -78,7 +80,7 @@ func (t *ticket) extendLocked(s backend.State) {
 	if s.Until.After(t.until) {
 		t.until = s.Until
 	}
-	t.client.renewInTimeLocked(t)
+	t.client.renewInTimeLocked(t, time.Now())
 }
 
 func (t *ticket) validUntilLocked() time.Time {

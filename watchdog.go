@@ -46,9 +46,8 @@ func (c *Client) scheduleLocked(round time.Time) {
 
 // renewInTimeLocked brings the next round forward if it would be too late for t,
 // as when the server has granted less than the TTL.
-func (c *Client) renewInTimeLocked(t *ticket) {
+func (c *Client) renewInTimeLocked(t *ticket, now time.Time) {
 	const soonest = 10 * time.Millisecond
-	now := time.Now()
 	left := t.until.Add(-c.grace).Sub(now)
 	if by := now.Add(max(left/3*2, soonest)); left > 0 && by.Before(c.nextRound) {
 		c.scheduleLocked(by)

@@ -3,22 +3,30 @@ package redis
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/dlock/dlock/internal/redisnode"
 )
 
 // waiters wakes this client's waiting tickets. It is the node's Listener.
+//
+// A ticket is known here only once its reply has said that it must wait, so a free
+// lock costs nothing. News can overtake that reply. So news for nobody is counted,
+// and a ticket asks again if there was any while its request was in flight.
 type waiters struct {
+	strays atomic.Int64 // rises under mu
+	count  atomic.Int64 // len(byID)
+
 	mu   sync.Mutex
 	byID map[string]*waiter
 }
 
-// A waiter is one ticket, from just before its Enqueue to the end of its Wait.
+// A waiter is one ticket, from its Enqueue's reply to the end of its Wait.
 // waiters.mu guards it.
 type waiter struct {
 	woken   bool
-	asleep  chan struct{} // set while Wait blocks; most tickets never wait
+	asleep  chan struct{} // set while Wait blocks
 	queued  int64         // the token in the reply to the request
 	granted int64         // the token in the news of the grant
 	recheck *time.Timer
@@ -31,25 +39,21 @@ func (w *waiter) wake() {
 	}
 }
 
-// add comes before the request, since a grant can overtake the reply.
-func (ws *waiters) add(id string) {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	ws.dropLocked(id)
-	ws.byID[id] = &waiter{}
-}
-
 func (ws *waiters) drop(id string) {
+	if ws.count.Load() == 0 {
+		return
+	}
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	ws.dropLocked(id)
 }
 
 func (ws *waiters) dropLocked(id string) {
-	if w := ws.byID[id]; w != nil && w.recheck != nil {
+	if w := ws.byID[id]; w != nil {
 		w.recheck.Stop()
+		delete(ws.byID, id)
+		ws.count.Add(-1)
 	}
-	delete(ws.byID, id)
 }
 
 // with calls fn on the waiter of that ID, if there is one.
@@ -61,21 +65,31 @@ func (ws *waiters) with(id string, fn func(*waiter)) {
 	}
 }
 
-// queued notes a reply that says Waiting. A lapse publishes nothing, so the reply
-// says when one could come.
-func (ws *waiters) queued(id string, r redisnode.Reply) {
-	ws.with(id, func(w *waiter) {
-		w.queued, w.recheck = r.Token, time.AfterFunc(r.Recheck, func() { ws.Look(id) })
-	})
+// tell is like with, for news from the server.
+func (ws *waiters) tell(id string, fn func(*waiter)) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if w := ws.byID[id]; w != nil {
+		fn(w)
+	} else {
+		ws.strays.Add(1)
+	}
+}
+
+// queued notes a reply that says Waiting, to a request that was made after so many
+// strays. A lapse publishes nothing, so the reply says when one could come.
+func (ws *waiters) queued(id string, r redisnode.Reply, strays int64) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	ws.dropLocked(id)
+	recheck := time.AfterFunc(r.Recheck, func() { ws.with(id, (*waiter).wake) })
+	ws.byID[id] = &waiter{woken: ws.strays.Load() != strays, queued: r.Token, recheck: recheck}
+	ws.count.Add(1)
 }
 
 // renewed puts the recheck off, so that it never comes while all ahead are alive.
 func (ws *waiters) renewed(id string, r redisnode.Reply) {
-	ws.with(id, func(w *waiter) {
-		if w.recheck != nil {
-			w.recheck.Reset(r.Recheck)
-		}
-	})
+	ws.with(id, func(w *waiter) { w.recheck.Reset(r.Recheck) })
 }
 
 // wait blocks until the waiter is woken. It returns the ticket's token if the
@@ -106,17 +120,23 @@ func (ws *waiters) wait(ctx context.Context, id string) (token int64, err error)
 }
 
 func (ws *waiters) Granted(id string, token int64) {
-	ws.with(id, func(w *waiter) {
+	ws.tell(id, func(w *waiter) {
 		w.granted = token
 		w.wake()
 	})
 }
 
-func (ws *waiters) Look(id string) { ws.with(id, (*waiter).wake) }
+// Look gets an empty ID from the message that tests the channel.
+func (ws *waiters) Look(id string) {
+	if id != "" {
+		ws.tell(id, (*waiter).wake)
+	}
+}
 
 func (ws *waiters) Missed() {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
+	ws.strays.Add(1)
 	for _, w := range ws.byID {
 		w.wake()
 	}

@@ -17,7 +17,7 @@ local function holder_left(key)
   return left < 0 and FOREIGN_POLL or left
 end
 
-local function hand_over(key, waiters, leases, tickets, id, client)
+local function hand_over(key, leases, waiters, tickets, id, client)
   if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' then return end
   local heir = call('ZRANGE', waiters, '0', '0')[1]
   local record = heir and call('HGET', tickets, heir) or ''
@@ -35,7 +35,7 @@ local function hand_over(key, waiters, leases, tickets, id, client)
   return 0
 end
 
-local function line_up(key, waiters, leases, tickets, id, rest, extra)
+local function line_up(key, leases, waiters, tickets, id, rest, extra)
   if string.sub(rest, 1, 9) ~= ' 0 write ' or guarded() then return end
   local holder, state = string.match(call('GETRANGE', key, '0', '99'), '^dlock1 (%x+) (%l+ %d+ %d+) write ')
   if holder == id and state == 'held 0 0' then -- its turn has come, and it has yet to get a token
@@ -46,7 +46,8 @@ local function line_up(key, waiters, leases, tickets, id, rest, extra)
   end
   if not holder or holder == id then return end
   local expiry = now() + ttl
-  local lapse = math.min(tonumber(call('ZRANGE', leases, '0', '0', 'WITHSCORES')[2]) or expiry, expiry)
+  local earliest = tonumber(call('ZRANGE', leases, '0', '0', 'WITHSCORES')[2])
+  local lapse = math.min(earliest or expiry, expiry)
   if lapse <= now() then return end
 
   local place, token = first_place(extra)
@@ -55,8 +56,9 @@ local function line_up(key, waiters, leases, tickets, id, rest, extra)
   call('ZADD', leases, digits(expiry), id)
   -- The other two keys live at least as long as this one. All get a little more than
   -- they need, so that the next to come need not extend them.
-  if call('PTTL', waiters) < ttl then
-    local life = ttl + math.floor(math.min(ttl / 200, 50))
+  local left = call('PTTL', waiters)
+  if left < ttl or not earliest then
+    local life = math.max(left, ttl + math.floor(math.min(ttl / 200, 50)))
     local text = digits(life)
     call('PEXPIRE', waiters, text)
     if call('PTTL', leases) < life then

@@ -58,7 +58,7 @@ func (t *trip) hurry() bool {
 		return false
 	}
 	if t.written, t.err = true, t.conn.send(t.request, t.commands, t.sent.Add(merge.Stall)); t.err == nil {
-		if t.replies, t.err = t.conn.receive(t.sent.Add(briefTime)); errors.Is(t.err, os.ErrDeadlineExceeded) {
+		if t.replies, t.err = t.conn.receive(t.sent.Add(briefTime)); os.IsTimeout(t.err) {
 			t.err = nil
 		}
 	}

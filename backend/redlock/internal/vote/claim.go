@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/clock"
 )
 
 type phase uint8
@@ -111,7 +112,7 @@ func earliest(a, b time.Time) time.Time {
 // due returns the operation that the node should get next, if any.
 func (c *Claim) due(n *node, cutOff bool, now time.Time) Verb {
 	switch {
-	case c.phase == granted && n.stale && !passed(now, c.until):
+	case c.phase == granted && n.stale && !clock.Passed(now, c.until):
 		return Restore
 	case c.phase == granted && c.downgraded && n.stores > 0 && !n.demoted && n.refusal == nil:
 		return Downgrade

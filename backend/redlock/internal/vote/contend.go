@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/dlock/dlock/backend"
+	"github.com/dlock/dlock/internal/clock"
 )
 
 // keepMinority is how long a claim keeps a minority after a round has settled. Each
@@ -38,7 +39,7 @@ func (c *Claim) Ask(now time.Time, try bool) {
 // shown a rival, Gone if it has lapsed, and Unknown during a round.
 func (c *Claim) State(now time.Time) backend.State {
 	switch {
-	case c.phase == granted && !passed(now, c.until):
+	case c.phase == granted && !clock.Passed(now, c.until):
 		return backend.State{Status: backend.Held, Token: c.token, Until: c.until}
 	case c.phase != contending:
 		return backend.State{Status: backend.Gone}
@@ -74,7 +75,7 @@ func (c *Claim) contend(now time.Time) {
 	for i := range c.nodes {
 		switch n := &c.nodes[i]; {
 		case n.status != backend.Held:
-		case passed(now, n.until):
+		case clock.Passed(now, n.until):
 			n.stale = n.stale || !n.busy && n.refusal == nil
 		case n.token == c.token:
 			agreed = append(agreed, n.until)

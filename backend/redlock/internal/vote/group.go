@@ -90,9 +90,3 @@ type Answer struct {
 }
 
 func (a Answer) holds() bool { return a.Status == backend.Held || a.Status == backend.Revoked }
-
-// passed reads both clocks: the monotonic one stands still while a machine is
-// suspended, and the wall clock can be set back.
-func passed(now, deadline time.Time) bool {
-	return !now.Before(deadline) || !now.Round(0).Before(deadline.Round(0))
-}
