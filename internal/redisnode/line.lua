@@ -71,16 +71,13 @@ local function line_up(key, leases, waiters, tickets, id, rest, extra)
   return { WAITING, tonumber(token), recheck + 1, rank }
 end
 
-local answered = 0
-for i = 1, count do
+for i = #replies + 1, count do
   local k, a = 4 * i - 1, 4 * i
   local short_cut = ARGV[a] == 'remove' and hand_over or ARGV[a] == 'enqueue' and line_up
-  if short_cut and not replies[i] then
-    local ok, reply = pcall(short_cut, KEYS[k], KEYS[k + 1], KEYS[k + 2], KEYS[k + 3], ARGV[a + 1], ARGV[a + 2], ARGV[a + 3])
-    replies[i] = ok and reply or false
-  end
-  if not replies[i] then break end
-  answered = i
+  if not short_cut then break end
+  local ok, reply = pcall(short_cut, KEYS[k], KEYS[k + 1], KEYS[k + 2], KEYS[k + 3], ARGV[a + 1], ARGV[a + 2], ARGV[a + 3])
+  if not (ok and reply) then break end
+  replies[i] = reply
 end
-if answered == count then return replies end
+if #replies == count then return replies end
 

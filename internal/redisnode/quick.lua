@@ -5,8 +5,22 @@
 
 local replies, freed = {}, {}
 
+-- free deletes the keys of the last few removals. If it cannot, they lose their replies.
+local function free()
+  local ok = pcall(call, 'DEL', unpack(freed))
+  for i = 1, #freed do
+    if not ok then
+      replies[#replies] = nil
+    elseif watched ~= false then
+      changed(freed[i])
+    end
+  end
+  freed = {}
+  return ok
+end
+
 -- quick stops at the first operation that it cannot do, so that those on one name
--- keep their order. It only notes the keys to delete.
+-- keep their order. Removals in a row share one command.
 local function quick()
   local keys, args, sub = KEYS, ARGV, string.sub
   local leases = {}
@@ -24,6 +38,7 @@ local function quick()
     elseif verb == 'enqueue' or verb == 'try' then
       local rest = args[4 * i + 2]
       if sub(rest, 1, 9) ~= ' 0 write ' or guard > 0 and guarded() then return end
+      if freed[1] and not free() then return end
       local text, token = first_token(args[4 * i + 3])
       if not call('SET', key, 'dlock1 ' .. id .. ' held ' .. text .. rest, 'NX', 'PX', args[1]) then return take_back() end
       replies[i] = token
@@ -35,15 +50,6 @@ local function quick()
 end
 
 pcall(quick) -- the operation that failed will fail again, and be reported
-if freed[1] and not pcall(call, 'DEL', unpack(freed)) then
-  for i = 1, #replies do
-    if replies[i] == 0 then replies[i] = false end
-  end
-else
-  for i = 1, #freed do
-    if watched ~= false then changed(freed[i]) end
-  end
-  if #replies == count then return replies end
-end
-if stride == 2 then return replies end -- the client sends the rest again, in full
+if freed[1] then free() end
+if #replies == count or stride == 2 then return replies end -- the client sends the rest again, in full
 

@@ -8,9 +8,8 @@ local function run(i)
   return ops[ARGV[a]](q, ARGV[a + 1], ARGV[a + 2], ARGV[a + 3])
 end
 
-for i = 1, count do
-  local ok, reply = true, replies[i]
-  if not reply then ok, reply = pcall(run, i) end
+for i = #replies + 1, count do
+  local ok, reply = pcall(run, i)
   if not ok then
     local message = type(reply) == 'table' and reply.err or reply
     -- The client drops a connection to a former master only on this error.
