@@ -76,5 +76,5 @@ bench: prepare ## Run the benchmarks, and rewrite their page
 
 # The foreign builds are never run, so they skip the optimizer.
 portable: ## Build for macOS and Windows, and install from outside the checkout
-	for os in darwin windows; do GOOS=$$os go build -gcflags='all=-N -l -dwarf=false' . ./backend/... ./conformance ./dlockotel ./cmd/dlock || exit; done
+	for os in darwin windows; do GOOS=$$os go build -gcflags='all=-N -l -dwarf=false' . ./backend/... ./conformance ./once ./election ./fence ./dlocktest ./dlockotel ./cmd/dlock || exit; done
 	scripts/check-install.sh

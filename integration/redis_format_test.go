@@ -100,7 +100,7 @@ func redisLapseInScript(t *testing.T, _ *testbed.Setup, raw *goredis.Client) {
 	run := func(on goredis.Cmdable, ops ...[4]string) *goredis.Cmd { // verb, name, ID, kind
 		keys, args := []string{"token", "guard"}, []any{60000, 0, "wake:"}
 		for _, op := range ops {
-			keys = append(keys, op[1], "leases:"+op[1], "waiters:"+op[1], "tickets:"+op[1])
+			keys = append(keys, op[1], "waiters:"+op[1], "leases:"+op[1], "tickets:"+op[1])
 			args = append(args, op[0], op[2], " 0 "+op[3]+" 0 {}", "")
 		}
 		return on.Eval(ctx, script, keys, args...)

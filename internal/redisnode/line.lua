@@ -17,7 +17,7 @@ local function holder_left(key)
   return left < 0 and FOREIGN_POLL or left
 end
 
-local function hand_over(key, leases, waiters, tickets, id, client)
+local function hand_over(key, waiters, leases, tickets, id, client)
   if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' then return end
   local heir = call('ZRANGE', waiters, '0', '0')[1]
   local record = heir and call('HGET', tickets, heir) or ''
@@ -35,7 +35,7 @@ local function hand_over(key, leases, waiters, tickets, id, client)
   return 0
 end
 
-local function line_up(key, leases, waiters, tickets, id, rest, extra)
+local function line_up(key, waiters, leases, tickets, id, rest, extra)
   if string.sub(rest, 1, 9) ~= ' 0 write ' or guarded() then return end
   local holder, state = string.match(call('GETRANGE', key, '0', '99'), '^dlock1 (%x+) (%l+ %d+ %d+) write ')
   if holder == id and state == 'held 0 0' then -- its turn has come, and it has yet to get a token

@@ -20,7 +20,7 @@ end
 
 local function shares(kind) return kind and kind ~= 'write' and kind ~= 'foreign' end
 
-local function open(key, leases, waiters, tickets)
+local function open(key, waiters, leases, tickets)
   local q = { key = key, waiters = waiters, leases = leases, tickets = tickets, sharers = 0 }
   local value = redis.pcall('GET', key)
   if type(value) == 'table' then

@@ -24,13 +24,13 @@ end
 local function quick()
   local keys, args, sub = KEYS, ARGV, string.sub
   local leases = {}
-  for i = 1, count do leases[i] = keys[stride * (i - 1) + 4] end
+  for i = 1, count do leases[i] = keys[4 * i + 1] end
   if count == 1 and args[4] ~= 'remove' then leases[2] = keys[3] end -- so that a busy try writes nothing
   local queues = call('EXISTS', unpack(leases))
   if queues >= count then return end
 
   for i = 1, count do
-    local key, verb, id = keys[stride * (i - 1) + 3], args[4 * i], args[4 * i + 1]
+    local key, verb, id = keys[4 * i - 1], args[4 * i], args[4 * i + 1]
     if queues > 0 and call('EXISTS', leases[i]) == 1 then return end
     if verb == 'remove' then
       if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' then return end
@@ -51,5 +51,5 @@ end
 
 pcall(quick) -- the operation that failed will fail again, and be reported
 if freed[1] then free() end
-if #replies == count or stride == 2 then return replies end -- the client sends the rest again, in full
+if #replies == count then return replies end
 
