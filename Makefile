@@ -10,7 +10,7 @@ LINT    := $(CURDIR)/bin/golangci-lint
 BACKEND ?= Redis
 FOR     ?= 10m
 
-.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-variants test-versions simulate model stress soak lab bench portable
+.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-variants test-versions test-oldest simulate model stress soak lab bench portable
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -55,6 +55,9 @@ test-versions: prepare ## Run the tests on the other supported server versions
 	cd integration && $(GO_TEST) .
 	export DLOCK_TESTBED_REDIS=8.0 DLOCK_TESTBED_ETCD=3.5 DLOCK_TESTBED_ZOOKEEPER=3.9; $(PREPARE) && cd integration && $(GO_TEST) .
 	export DLOCK_TESTBED_REDIS=valkey-8.1 DLOCK_TESTBED_ETCD=3.4; $(PREPARE) && cd integration && $(GO_TEST) . -skip ZooKeeper
+
+test-oldest: prepare ## Run the tests on the oldest supported client libraries
+	scripts/test-oldest.sh
 
 simulate: ## Simulate fresh seeds, for 10 minutes or FOR=2h
 	cd integration && DLOCK_SIM_FOR=$(FOR) go test -v -count=1 -timeout 0 -run '^TestSimulation$$' ./simulation

@@ -44,8 +44,8 @@ func TestPingFailsInAnOutageAndLeavesNothing(t *testing.T) {
 		w.at(2*time.Second, "Ping returned")
 		w.link.heal()
 		w.must(w.client.Ping(w.Context()))
-		for name := range w.rival.Names(w.Context()) {
-			w.Errorf("%q is left", name)
+		for name, err := range w.rival.Names(w.Context()) {
+			w.Errorf("%q is left (%v)", name, err)
 		}
 	})
 }

@@ -35,7 +35,7 @@ func TestAPutThatIsLateCannotUndoTheNextOfItsHold(t *testing.T) {
 	inWorld(t, func(w world) {
 		lease := w.lock(w.client.Mutex("a"))
 		late := make(chan func(), 1)
-		w.link.inject(func(ctx context.Context, apply func()) error {
+		w.link.inject(func(_ context.Context, apply func()) error {
 			w.link.inject(nil, "Put")
 			late <- apply
 			return errDown

@@ -12,11 +12,11 @@ import (
 	"github.com/dlock/dlock/backend"
 )
 
-// watch sends the holders' labels at each change, and last the error's text.
-func (w world) watch(ctx context.Context, name string) <-chan string {
+// watch sends the labels of a's holders at each change, and last the error's text.
+func (w world) watch(ctx context.Context) <-chan string {
 	states := make(chan string, 16)
 	go func() {
-		for holders, err := range w.client.Watch(ctx, name) {
+		for holders, err := range w.client.Watch(ctx, "a") {
 			var labels []string
 			for _, h := range holders {
 				labels = append(labels, h.Label)
@@ -41,7 +41,7 @@ func TestObserversOfOneNameShareItsReads(t *testing.T) {
 	inWorld(t, func(w world) {
 		var observers []<-chan string
 		for range 100 {
-			observers = append(observers, w.watch(w.Context(), "a"))
+			observers = append(observers, w.watch(w.Context()))
 		}
 		time.Sleep(time.Second)
 		before := w.link.count("Queue")
@@ -61,7 +61,7 @@ func TestObserversOfOneNameShareItsReads(t *testing.T) {
 func TestAWatchRidesOutAnOutageAndALostNotification(t *testing.T) {
 	inWorld(t, func(w world) {
 		w.link.inject(hang, "Watch")
-		states := w.watch(w.Context(), "a")
+		states := w.watch(w.Context())
 		w.sees(states, "")
 		lease := w.lock(w.rival.Mutex("a", dlock.Label("r")))
 		w.sees(states, "r")
@@ -78,7 +78,7 @@ func TestAWatchRidesOutAnOutageAndALostNotification(t *testing.T) {
 func TestAWatchEndsWithItsCause(t *testing.T) {
 	inWorld(t, func(w world) {
 		ctx, cancel := context.WithCancel(w.Context())
-		cancelled, refused := w.watch(ctx, "a"), w.watch(w.Context(), "a")
+		cancelled, refused := w.watch(ctx), w.watch(w.Context())
 		w.sees(cancelled, "")
 		w.sees(refused, "")
 		cancel()
@@ -87,7 +87,7 @@ func TestAWatchEndsWithItsCause(t *testing.T) {
 		w.link.inject(func(context.Context, func()) error { return backend.Permanent(errDown) }, "Queue")
 		w.sees(refused, "dlock: "+errDown.Error())
 		w.link.inject(nil, "Queue")
-		closed := w.watch(w.Context(), "a")
+		closed := w.watch(w.Context())
 		w.sees(closed, "")
 		w.must(w.client.Close())
 		w.sees(closed, dlock.ErrClosed.Error())
@@ -106,7 +106,8 @@ func TestAnObserverThatBlocksKeepsNoOldReadings(t *testing.T) {
 		for range 100 {
 			w.lock(w.rival.RWMutex("a").RLocker())
 		}
-		for range w.client.Watch(w.Context(), "a") {
+		for _, err := range w.client.Watch(w.Context(), "a") {
+			w.must(err)
 			before := heap()
 			for range 400 { // each newcomer causes a reading
 				for _, err := range w.client.Watch(w.Context(), "a") {

@@ -13,7 +13,7 @@ import (
 func TestRequireAsPeopleTypeIt(t *testing.T) {
 	for text, want := range map[string]backend.Guarantees{
 		"consensus":                            backend.Consensus,
-		" Consensus, FIFO\n":                   backend.Consensus | backend.FIFO,
+		" Consensus, FIFO\n":                   backend.Consensus | backend.FIFO, //nolint:gocritic // the spaces are the case
 		"survives-restart|SURVIVES_NODE_LOSS,": backend.SurvivesRestart | backend.SurvivesNodeLoss,
 		"none":                                 0,
 	} {

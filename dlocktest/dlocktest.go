@@ -101,7 +101,10 @@ func (s *Store) holders(name string) []backend.Entry {
 func (s *Store) held() (holds []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for name := range s.server.Names(context.Background()) {
+	for name, err := range s.server.Names(context.Background()) {
+		if err != nil {
+			return []string{err.Error()}
+		}
 		for _, e := range s.holders(name) {
 			if !s.unlocked[e.ID] {
 				holds = append(holds, fmt.Sprintf("%q (%s)", name, e.Mode))

@@ -135,6 +135,7 @@ func etcdWatchLogsIn(t *testing.T, s *testbed.Setup) {
 	account.setPassword("word")
 
 	ctx, started := context.WithCancelCause(bounded(t))
+	defer started(nil)
 	errStarted := errors.New("started")
 	for range 2 {
 		err = b.(backend.Watcher).Watch(ctx, "x", func() { started(errStarted) })

@@ -51,8 +51,8 @@ func redisRecordFormat(t *testing.T, s *testbed.Setup, raw *goredis.Client) {
 	if keys := slices.Sorted(slices.Values(raw.Keys(ctx, "*").Val())); !slices.Equal(keys, []string{"dlock:~record:~a", "dlock:~token"}) {
 		t.Errorf("the keys are %q", keys)
 	}
-	for name := range c.Names(ctx) {
-		t.Errorf("Names lists %q", name)
+	for name, err := range c.Names(ctx) {
+		t.Errorf("Names gives %q, %v", name, err)
 	}
 	must(t, errors.Join(raw.Set(ctx, "dlock:~record:b", "7 stored", 0).Err(), raw.Set(ctx, "dlock:~record:c", "other", 0).Err()))
 	if r, err := c.Get(ctx, "b"); err != nil || r.Token != 7 || string(r.Value) != "stored" {

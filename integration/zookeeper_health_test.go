@@ -60,7 +60,8 @@ func zkWaitEndsOnASilentNetwork(t *testing.T, s *testbed.Setup, proxy *faultnet.
 func zkWatchIsTakenOffTheServer(t *testing.T, s *testbed.Setup) {
 	c := open(t, s.URL())
 	watched := func() bool { return strings.Contains(zkAsk(t, s, "wchp"), "/dlock/observed") }
-	for range c.Watch(t.Context(), "observed") {
+	for _, err := range c.Watch(t.Context(), "observed") {
+		must(t, err)
 		await(t, "the name is watched", watched)
 		break
 	}

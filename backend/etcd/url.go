@@ -37,8 +37,8 @@ func openURL(ctx context.Context, u *backend.URL) (backend.Backend, error) {
 		}
 		return grpc.NewClient("passthrough:///"+url.PathEscape(host),
 			grpc.WithTransportCredentials(transport),
-			grpc.WithStaticStreamWindowSize(window),
-			grpc.WithStaticConnWindowSize(window),
+			grpc.WithInitialWindowSize(window),
+			grpc.WithInitialConnWindowSize(window),
 			grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 				return u.Dial(ctx, "tcp", host)
 			}))
