@@ -11,6 +11,9 @@ import (
 
 // This file enforces the deadline, and is the only place where a hold is lost.
 // A loss starts at a ticket and reaches every lease that shares it.
+//
+// The test is in ticket.checkLocked. The timer that Lease.begin starts leads there,
+// and so do Err, Unlock, Put and each renewal's reply, in case the timer is late.
 
 func passed(deadline time.Time) bool { return clock.Passed(time.Now(), deadline) }
 

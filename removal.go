@@ -15,19 +15,24 @@ import (
 // A removal takes one ticket off the server, through an outage too. For its first
 // second, while a caller may wait for it, it is tried by itself. Then it
 // is an orphan, and one sweep retries them all.
+//
+// It has no mutex, though two attempts can run at once: see hedge. The removal that
+// waiter.leave makes for a request in flight has only done.
 type removal struct {
+	// ticket, confirmed and begun never change.
 	ticket    *ticket
 	confirmed bool // the server is known to have had the ticket, so a failure is worth an event
 	begun     time.Time
-	pass      pass // for run, and then for the sweep
+	pass      pass // for startHere, run and the sweep, one after another; a hedge has its own
 	failure   lastFailure
 	attempts  atomic.Int32 // those begun
 	settled   atomic.Bool  // no more attempts are needed
 
+	// finish sets gone and refusal, and then closes done. They are read only after that.
 	finish  sync.Once
-	done    chan struct{} // closed when settled or orphaned, after the two below are set
-	gone    bool          // the ticket had vanished before
-	refusal error
+	done    chan struct{} // closed when settled or orphaned, or when Close gives it up
+	gone    bool          // the server no longer had the ticket at the first attempt
+	refusal error         // the permanent error with which the server kept it
 }
 
 // removeLocked returns a removal that the caller must start. Close waits for it

@@ -24,10 +24,10 @@ type ticket struct {
 	held       bool
 	downgraded bool
 	token      int64     // never changes once held, so a lease reads it freely
-	limit      time.Time // from MaxHold, with the grace period added
+	limit      time.Time // when MaxHold ends the validity: its time plus the grace period; zero without it
 	lost       error
 	leases     []*Lease
-	one        [1]*Lease // room for the first of those
+	one        [1]*Lease // room for the first of leases, to spare an allocation
 	cohort     *cohort
 
 	lastPut, answeredPut int64 // the highest Seq that was sent, and that was confirmed

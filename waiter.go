@@ -14,6 +14,10 @@ import (
 // A waiter takes one name from a first request to a grant, on its caller's
 // goroutine. It only begins each request and awaits the answer. So the caller can
 // leave whatever the network does, and the clean-up can still follow the request.
+//
+// It needs no mutex. The caller's goroutine owns it, until leave hands it to one that
+// awaits a request still in flight. Only Answer runs elsewhere. After a grant the
+// waiter goes back to a pool, so nothing may keep it.
 type waiter struct {
 	client *Client
 	caller context.Context
@@ -28,9 +32,9 @@ type waiter struct {
 	futile          int  // quick wake-ups in a row that brought no grant
 	retries, pauses *backoff.ExponentialBackOff
 
-	// At most one request is in flight. Its answer is in the last two fields once
-	// answered has been received from.
-	inFlight bool
+	// At most one request is in flight. Answer sets state and err, and then sends
+	// on answered. The owner reads them only after it has received that.
+	inFlight bool // the caller had to leave before the answer came
 	answered chan struct{}
 	state    backend.State
 	err      error

@@ -11,8 +11,12 @@ import (
 )
 
 var (
+	// commonParams are taken from every driver, so a new name here would break one
+	// that already uses it.
 	commonParams = []string{"ttl", "grace", "prefix", "token_offset"}
-	// newerParams may already be a third-party driver's own, and then stay so.
+	// newerParams are for every driver that does not list the name as its own. Add a
+	// parameter here, and ask URL.shared for it: URL.Int and URL.Duration do not
+	// check whose it is.
 	newerParams = []string{"require", "password_file", "skip_verify"}
 	tlsParams   = []string{"tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name"}
 )

@@ -12,6 +12,7 @@
 //
 // queue.lua and ops.lua are the whole protocol. quick.lua and line.lua come before
 // them, and are short cuts for the common cases that must give the same results.
+// server.lua begins the script and describes its arguments, and run.lua ends it.
 //
 // # Invariants
 //
@@ -29,7 +30,10 @@
 // the caller's Cluster client, or a directory that follows Sentinel or Cluster.
 // Each master is a server, with its own lane of merged requests and its own
 // subscription, so that none waits for another. send.go turns a batch into runs of
-// the script, and trip.go takes them there, over conn.go or a lent client.
+// the script, and trip.go takes them there, over conn.go or a lent client: one
+// that the application owns and has given to [Borrow]. op.go reads the replies, and
+// listen.go hears of later grants. Renewals skip the lane: see bulk.go.
+// docs/design.md follows one Lock all the way.
 //
 // # Beside the locks
 //
