@@ -9,14 +9,18 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-const clusterSlots = 16384
+const (
+	clusterSlots   = 16384
+	clusterMasters = 3
+)
 
 func (s *Setup) formCluster(ctx context.Context) error {
 	for i, n := range s.Nodes {
-		first, last := i*clusterSlots/len(s.Nodes), (i+1)*clusterSlots/len(s.Nodes)-1
-		err := errors.Join(
-			n.redis(ctx, "CLUSTER", "SET-CONFIG-EPOCH", n.id).Err(),
-			n.redis(ctx, "CLUSTER", "ADDSLOTSRANGE", first, last).Err())
+		err := n.redis(ctx, "CLUSTER", "SET-CONFIG-EPOCH", n.id).Err()
+		if i < clusterMasters {
+			first, last := i*clusterSlots/clusterMasters, (i+1)*clusterSlots/clusterMasters-1
+			err = errors.Join(err, n.redis(ctx, "CLUSTER", "ADDSLOTSRANGE", first, last).Err())
+		}
 		for _, peer := range s.Nodes[:i] {
 			err = errors.Join(err, n.redis(ctx, "CLUSTER", "MEET", peer.host.ip(), peer.ports[0], peer.ports[1]).Err())
 		}
@@ -24,7 +28,30 @@ func (s *Setup) formCluster(ctx context.Context) error {
 			return err
 		}
 	}
-	return nil
+	return each(ctx, s.Nodes[clusterMasters:], (*Node).followMaster)
+}
+
+// followMaster makes the node a replica, and waits until it could be promoted.
+func (n *Node) followMaster(ctx context.Context) error {
+	s := n.setup
+	id, err := s.Nodes[n.id-1-clusterMasters].redis(ctx, "CLUSTER", "MYID").Text()
+	if err != nil {
+		return err
+	}
+	if err := poll(ctx, func(ctx context.Context) error { return n.redis(ctx, "CLUSTER", "REPLICATE", id).Err() }); err != nil {
+		return err
+	}
+	return poll(ctx, func(ctx context.Context) error {
+		if field(n.redis(ctx, "INFO", "replication").String(), "master_link_status") != "up" {
+			return errors.New("it does not follow its master")
+		}
+		for _, voter := range s.Nodes[:clusterMasters] {
+			if known, err := voter.redis(ctx, "CLUSTER", "REPLICAS", id).Slice(); len(known) == 0 {
+				return errors.Join(err, fmt.Errorf("%s does not know it as a replica", voter.Name))
+			}
+		}
+		return nil
+	})
 }
 
 func (s *Setup) clusterSettled(ctx context.Context) error {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -102,8 +103,8 @@ func (n *Node) Thaw(ctx context.Context) error {
 }
 
 // JumpClock moves the server's wall clock by d, either way; jumps add up. It
-// needs [Spec.FakeTime]. Where libfaketime cannot work, the error wraps
-// [errors.ErrUnsupported].
+// needs [Spec.FakeTime]. etcd follows within 20 ms, in whole seconds. Where the
+// clock cannot be moved, the error wraps [errors.ErrUnsupported].
 func (n *Node) JumpClock(ctx context.Context, d time.Duration) error {
 	if err := n.setup.canFakeTime(); err != nil {
 		return err
@@ -114,14 +115,20 @@ func (n *Node) JumpClock(ctx context.Context, d time.Duration) error {
 
 func (s *Setup) canFakeTime() error {
 	switch {
-	case s.Spec.Kind == Etcd:
-		return fmt.Errorf("etcd reads the clock without libc, so libfaketime cannot move it: %w", errors.ErrUnsupported)
-	case s.Spec.Kind != ZooKeeper && s.release.suite == "trixie":
+	case s.Spec.Kind == Etcd && (s.release.name != "current" || runtime.GOARCH != "amd64"):
+		return fmt.Errorf("etcd's clock can be moved only in the testbed's own build, on amd64: %w", errors.ErrUnsupported)
+	case !s.Spec.Kind.consensus() && s.release.suite == "trixie":
 		return fmt.Errorf("redis %s does not run under libfaketime: %w", s.release.name, errors.ErrUnsupported)
 	case !s.Spec.FakeTime:
 		return errors.New("moving a clock needs Spec.FakeTime")
 	}
 	return nil
+}
+
+// Serves asks once whether the server serves clients.
+func (n *Node) Serves(ctx context.Context) bool {
+	_, err := n.server.probe(ctx, n)
+	return err == nil
 }
 
 // Exec runs a command to its end in the node's folder, and returns all that it
@@ -183,6 +190,9 @@ func (n *Node) launch(ctx context.Context) error {
 	cmd := n.server.command(n)
 	if n.setup.canFakeTime() == nil {
 		cmd = append([]string{"sh", "-c", fakeTimeScript, "sh"}, cmd...)
+	}
+	if n.setup.Spec.PowerCuts {
+		cmd = append([]string{"env", "LD_PRELOAD=./synced.so"}, cmd...)
 	}
 	n.running.Store(true)
 	return n.sh(ctx, launchScript, cmd...)

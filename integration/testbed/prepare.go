@@ -95,7 +95,7 @@ func run(cmd *exec.Cmd) error {
 	return nil
 }
 
-var etcdSources = []string{"etcd/go.mod", "etcd/go.sum", "etcd/main.go"}
+var etcdSources = []string{"etcd/go.mod", "etcd/go.sum", "etcd/main.go", "etcd/clock_amd64.go", "etcd/clock_amd64.s"}
 
 // source returns a path in the folder "image". It cannot be embedded, because
 // it holds a module.

@@ -107,6 +107,17 @@ func (s *Setup) Partition(ctx context.Context, nodes ...*Node) error {
 
 // Sever is [Setup.Partition] between two groups, which both still reach the rest.
 func (s *Setup) Sever(ctx context.Context, nodes, from []*Node) error {
+	return s.drop(ctx, nodes, from, "drop")
+}
+
+// Deafen is a [Setup.Partition] in one direction: the node's packets still reach the
+// other nodes, and theirs are dropped.
+func (s *Setup) Deafen(ctx context.Context, n *Node) error {
+	return s.drop(ctx, []*Node{n}, slices.DeleteFunc(s.all(), func(other *Node) bool { return other == n }), "accept")
+}
+
+// drop discards what nodes get from the others. The verdict is on what they send them.
+func (s *Setup) drop(ctx context.Context, nodes, from []*Node, verdict string) error {
 	if s.Local || s.Spec.HostNetwork {
 		return fmt.Errorf("a partition needs containers with addresses of their own: %w", errors.ErrUnsupported)
 	}
@@ -119,8 +130,8 @@ func (s *Setup) Sever(ctx context.Context, nodes, from []*Node) error {
 	}
 	rules := fmt.Sprintf(`table ip partition {
 		chain in { type filter hook input priority 0; ip saddr { %[1]s } drop; }
-		chain out { type filter hook output priority 0; ip daddr { %[1]s } drop; }
-	}`, strings.Join(others, ", "))
+		chain out { type filter hook output priority 0; ip daddr { %[1]s } %[2]s; }
+	}`, strings.Join(others, ", "), verdict)
 	return each(ctx, nodes, func(n *Node, ctx context.Context) error {
 		n.cut.Store(true)
 		return n.sh(ctx, `echo "$1" | nft -f -`, rules)

@@ -51,7 +51,7 @@ type Spec struct {
 	Kind Kind
 
 	// Nodes is 1 (the default) or 3 for Etcd and ZooKeeper, and any number for
-	// RedLock. The other kinds have a fixed size.
+	// RedLock. A Cluster of 6 has a replica for each master. The other kinds have a fixed size.
 	Nodes int
 
 	// Version is 7.0, 7.0-32bit, 8.0 or valkey-8.1 for the Redis kinds; current,
@@ -73,6 +73,13 @@ type Spec struct {
 
 	// FakeTime runs servers under libfaketime, for [Node.JumpClock].
 	FakeTime bool
+
+	// PowerCuts makes Redis note what it has synced, for [Node.CutPower]. It needs a C compiler.
+	PowerCuts bool
+
+	// Sites has the round trip between each two sites, which get the nodes in turn.
+	// Members of etcd and ZooKeeper are that far apart. Clients add [Node.RoundTrip] themselves.
+	Sites [][]time.Duration
 
 	// HostNetwork is for benchmarks: containers share the host's loopback, which
 	// spares the port proxy but rules out partitions, and the JVM runs at full speed.
@@ -98,8 +105,10 @@ func (s *Spec) resolve() (server, error) {
 		sizes = []int{1}
 	case RedLock:
 		sizes = []int{5, max(s.Nodes, 1)}
-	case Sentinel, Cluster:
+	case Sentinel:
 		sizes = []int{3}
+	case Cluster:
+		sizes = []int{clusterMasters, 2 * clusterMasters}
 	case Etcd:
 		srv, sizes = etcdServer{}, []int{1, 3}
 	case ZooKeeper:

@@ -75,6 +75,9 @@ func (s *Setup) start(ctx context.Context) error {
 	if err := each(ctx, s.all(), (*Node).place); err != nil {
 		return err
 	}
+	if err := errors.Join(each(ctx, s.all(), (*Node).watchSyncs), each(ctx, s.Nodes, (*Node).distance)); err != nil {
+		return err
+	}
 	if s.Spec.TLS {
 		if err := s.issueCertificates(); err != nil {
 			return err
