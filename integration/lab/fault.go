@@ -1,238 +1,198 @@
 package lab
 
 import (
-	"context"
-	"errors"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/integration/testbed"
-	"github.com/dlock/dlock/internal/faultnet"
 )
 
-// A fault is one thing that goes wrong, at the worst moment for worker A.
+// A fault is one thing that goes wrong while worker A holds its locks.
 type fault struct {
 	id, title string
+	// how it is staged, and the proof that it took effect, as the docs give them.
+	how, proof string
 	// covered is what a set-up must declare to promise one holder under this
 	// fault. Zero is every set-up.
 	covered dlock.Guarantees
-	// stage injects the fault. Worker B asks for the lock as soon as it returns.
-	stage func(*trial)
-	// then, if set, plays the rest of the fault while B asks.
-	then func(*trial)
+	// control is a column that this fault must break, and breaks is the outcome that
+	// shows it. If the lab misses that, the row's other verdicts are worth nothing.
+	control string
+	breaks  outcome
+	lease   time.Duration
+	needs   need
+	// onHolder means that the servers are left alone.
+	onHolder bool
+
+	// adapt changes how the servers are started.
+	adapt func(*testbed.Spec)
+	// prepare runs before the workers connect.
+	prepare func(*injection)
+	// stage injects the fault. Worker B asks for its locks as soon as it returns.
+	stage func(*injection)
 }
 
 // nobody is a guarantee that no set-up declares.
 const nobody = ^dlock.Guarantees(0)
 
-var faults = []fault{
-	{"none", "No fault", 0, func(t *trial) { t.hold("no fault") }, nil},
-	{"killed", "Holder killed", 0, killHolder, nil},
-	{"cut", "Holder cut off", 0, cutHolder, nil},
-	{"delayed", "Replies delayed", 0, delayReplies, healReplies},
-	{"frozen", "Holder frozen", nobody, freezeHolder, thawHolder},
-	{"restart", "Server restarts", dlock.SurvivesRestart, restartServer, finishRestart},
-	{"gone", "Server gone for good", dlock.SurvivesNodeLoss, loseServer, awaitLeader},
-	{"lag", "Failover, replica behind", dlock.SurvivesNodeLoss, failOverBehind, awaitLeader},
-	{"isolated", "Holder isolated with leader", dlock.SurvivesNodeLoss, isolateLeader, awaitLeader},
-	{"clock", "Server's clock jumps", dlock.SurvivesClockJump, jumpClock, nil},
-	{"majority", "Majority lost", dlock.SurvivesRestart, loseMajority, restoreMajority},
-}
-
-// Faults of one kind share a set of servers.
-type faultKind int
-
 const (
-	onHolder faultKind = iota
-	onServers
-	onClock
+	// shortLease is for the faults that outlast a lease.
+	shortLease = 4 * time.Second
+	// mediumLease outlasts a failover.
+	mediumLease = 8 * time.Second
+	// longLease outlasts a restart, even that of a whole ZooKeeper.
+	longLease = 12 * time.Second
 )
 
-func (f fault) kind() faultKind {
-	switch f.covered {
-	case 0, nobody:
-		return onHolder
-	case dlock.SurvivesClockJump:
-		return onClock
-	default:
-		return onServers
+// A need is what a fault asks of the servers. It returns why they cannot have it, or "".
+type need func(*rig) string
+
+func unless(has func(*rig) bool, why string) need {
+	return func(r *rig) string {
+		if has(r) {
+			return ""
+		}
+		return why
 	}
 }
 
-// meaningless says why s cannot have this fault, if it cannot.
-func (f fault) meaningless(s setup) string {
+var (
+	severalServers = unless(func(r *rig) bool { return !r.is(testbed.Redis) }, "it has only one server")
+	replicas       = unless((*rig).failsOver, "its servers do not talk to each other")
+	eviction       = unless(func(r *rig) bool { return !r.consensus() }, "it never evicts")
+)
+
+const (
+	crashed    = " A's links are down from the crash until 2 s after the servers are back, so that B asks first."
+	backInTime = "The servers stopped answering, and were back while A still believed in its locks."
+	newLeader  = "Another server took the lead."
+)
+
+var faults = []*fault{
+	{
+		id: "none", title: "No fault", how: "A works for longer than a lease, while B waits.", proof: "None is needed.",
+		control: "fixed-lease", breaks: twoHolders, lease: shortLease, onHolder: true, stage: (*injection).hold,
+	},
+	{
+		id: "killed", title: "Holder killed", how: "A pays, and gets `SIGKILL` before it unlocks.", proof: "The process ended.",
+		control: "no-expiry", breaks: noLock, lease: shortLease, onHolder: true, stage: killHolder,
+	},
+	{
+		id: "cut", title: "Holder cut off", how: "All of A's links go silent, for good.", proof: "No renewal got through.",
+		control: "fixed-lease", breaks: twoHolders, lease: shortLease, onHolder: true, stage: cutHolder,
+	},
+	{
+		id: "delayed", title: "Replies delayed",
+		how:     "A's requests arrive and its locks are granted, but for 5 s every reply to A is 5 s late.",
+		proof:   "The servers showed A as the holder before A knew.",
+		control: "fixed-lease", breaks: twoHolders, lease: shortLease, onHolder: true, stage: delayReplies,
+	},
+	{
+		id: "frozen", title: "Holder frozen",
+		how:     "A checks its lock, and gets `SIGSTOP` before its write. It wakes when B has paid, after 5 s or more.",
+		proof:   "A renewed nothing while it was frozen.",
+		covered: nobody, control: "etcd", breaks: twoHolders, lease: shortLease, onHolder: true, stage: freezeHolder,
+	},
+	{
+		id: "restart", title: "One server restarts",
+		how: "The leader gets `SIGKILL`, and is started at once. On RedLock, A and B each reach three nodes, and share only that one." + crashed, proof: backInTime,
+		covered: dlock.SurvivesRestart, control: "redis", breaks: twoHolders, lease: longLease, stage: restartOne,
+	},
+	{
+		id: "majority", title: "A majority restarts",
+		how: "Most servers, the leader and two sentinels among them, get `SIGKILL` together, and are started at once." + crashed, proof: backInTime,
+		covered: dlock.SurvivesRestart, control: "redlock", breaks: twoHolders, lease: longLease, needs: severalServers, stage: restartMajority,
+	},
+	{
+		id: "all", title: "All servers restart",
+		how: "Every server and sentinel gets `SIGKILL` together, and is started at once." + crashed, proof: backInTime,
+		covered: dlock.SurvivesRestart, control: "redlock", breaks: twoHolders, lease: longLease, needs: severalServers, stage: restartAll,
+	},
+	{
+		id: "power", title: "Power cut",
+		how: "Every server is killed, and each of its files is cut to the length that it had at its last `fsync`, which a preloaded library notes." + crashed, proof: backInTime,
+		covered: dlock.SurvivesRestart, control: "redis-everysec", breaks: twoHolders, lease: longLease,
+		adapt: func(s *testbed.Spec) { s.PowerCuts = true }, stage: cutPower,
+	},
+	{
+		id: "gone", title: "One server gone for good", how: "The leader, or one node of a RedLock, gets `SIGKILL` and stays down.",
+		proof:   "It stopped answering. Where there is a leader, another server took the lead.",
+		covered: dlock.SurvivesNodeLoss, control: "redis", breaks: noLock, lease: mediumLease, stage: loseServer,
+	},
+	{
+		id: "lag", title: "Failover, replica behind",
+		how: "One replica is cut off from the leader, and A locks. Then the leader is killed, A is cut off with it, and the replica returns. " +
+			"Where the servers take advice, they are told to prefer that replica.",
+		proof:   "The replica lacked a later write, or had no quorum. " + newLeader,
+		covered: dlock.SurvivesNodeLoss, control: "sentinel", breaks: twoHolders, lease: mediumLease, needs: replicas,
+		prepare: hideFollower, stage: failOverBehind,
+	},
+	{
+		id: "isolated", title: "Holder isolated with leader",
+		how:     "The leader's site is cut off from the rest, with A in it. The site has one sentinel, or two nodes of a RedLock.",
+		proof:   "Another server took the lead. On RedLock, no renewal got through.",
+		covered: dlock.SurvivesNodeLoss, control: "sentinel", breaks: twoHolders, lease: shortLease, needs: severalServers,
+		prepare: stayWithLeader, stage: isolateLeader,
+	},
+	{
+		id: "oneway", title: "One-way partition",
+		how:     "The leader's packets still reach the other servers, and theirs to it are dropped. A reaches only the leader's site, and B only the rest.",
+		proof:   newLeader,
+		covered: dlock.SurvivesNodeLoss, control: "sentinel", breaks: twoHolders, lease: shortLease, needs: replicas,
+		prepare: stayWithLeader, stage: deafenLeader,
+	},
+	{
+		id: "stalled", title: "Leader frozen and thawed",
+		how:     "The leader, or one node of a RedLock, gets `SIGSTOP` for 2 s more than a lease. etcd runs on one thread, so it wakes to its timers before it reads the network.",
+		proof:   "It stopped answering. Where there is a leader, another server took the lead.",
+		covered: dlock.SurvivesNodeLoss, control: "concurrency", breaks: twoHolders, lease: mediumLease, needs: severalServers,
+		adapt: oneThread, stage: freezeLeader,
+	},
+	{
+		id: "clock", title: "A server's clock jumps",
+		how:     "The leader's wall clock steps 30 s ahead. On RedLock, A and B each reach three nodes, and share only the one that steps.",
+		proof:   "The server reported the new time.",
+		covered: dlock.SurvivesClockJump, control: "redis", breaks: twoHolders, lease: shortLease, adapt: fakeTime, stage: jumpClock,
+	},
+	{
+		id: "rewind", title: "Clocks corrected, then a restart",
+		how:     "Every server's clock steps 30 s ahead, and A locks. The clocks are put right, and all servers restart." + crashed,
+		proof:   "The leader reported both steps. " + backInTime,
+		covered: dlock.SurvivesClockJump | dlock.SurvivesRestart, control: "redis", breaks: tokenFell, lease: longLease, adapt: fakeTime, stage: rewindClocks,
+	},
+	{
+		id: "restore", title: "Restore from a backup",
+		how:     "Every server's data is copied before A connects. Once A holds, all are killed and started on those copies, with none of the runbook's precautions." + crashed,
+		proof:   "A key that was written after the backup was gone. " + backInTime,
+		covered: nobody, control: "redis-fsync", breaks: twoHolders, lease: longLease,
+		prepare: func(j *injection) { j.must(j.bed.Backup(j.ctx)) }, stage: restoreBackup,
+	},
+	{
+		id: "evict", title: "Redis evicts",
+		how:   "Every server has `maxmemory-policy volatile-lru` in place of `noeviction`, and a cache fills its memory.",
+		proof: "Each server that was filled counted evicted keys.",
+		// No set-up may declare this under such a policy. If one does, it is held to it.
+		covered: dlock.SurvivesRestart, control: "redis", breaks: twoHolders, lease: mediumLease, needs: eviction,
+		adapt: func(s *testbed.Spec) { s.Config = append(slices.Clone(s.Config), "maxmemory-policy volatile-lru") }, stage: evict,
+	},
+}
+
+func fakeTime(s *testbed.Spec) { s.FakeTime = true }
+
+func oneThread(s *testbed.Spec) {
+	if s.Kind == testbed.Etcd {
+		s.Args = append(slices.Clone(s.Args), testbed.EtcdOneThread)
+	}
+}
+
+// meaningless says why c cannot have this fault, if it cannot.
+func (f *fault) meaningless(c *column) string {
 	switch {
-	case f.id == "lag" && !s.replicates():
-		return "the set-up has no replicas"
-	case f.id == "isolated" && s.spec.Kind == testbed.Redis:
-		return "the set-up has no second server"
+	case c.only != nil && !slices.Contains(c.only, f.id):
+		return "it is the control of other faults"
+	case f.needs != nil:
+		return f.needs(c.rig)
 	}
 	return ""
-}
-
-const (
-	// outlast is safely longer than a lease. The faults that end, end after it.
-	outlast = lease * 5 / 4
-	// betweenRenewals leaves B some time before A's next renewal shows A the damage.
-	betweenRenewals = lease / 4
-)
-
-func killHolder(t *trial) {
-	t.hold("A is killed")
-	t.record(t.a.name, killed, "")
-	t.must(t.a.cmd.Process.Kill())
-}
-
-func cutHolder(t *trial) {
-	t.hold("A is cut off")
-	t.a.affect((*faultnet.Proxy).Silence, t.everyNode())
-}
-
-// delayReplies has the servers grant the lock, and the news outlast the lease.
-func delayReplies(t *trial) {
-	witness, err := dlock.Open(t.ctx, t.setup.url(t.bed), dlock.WithDialer(t.bed.Dial))
-	if t.must(err); err != nil {
-		return
-	}
-	defer witness.Close()
-	// On ZooKeeper a name's first lock takes several round trips, so A's must not be it.
-	t.must(dlock.Do(t.ctx, witness.Mutex(t.name), func(context.Context, *dlock.Lease) error { return nil }))
-	t.record("", injected, "replies to A are delayed")
-	t.a.affect(func(p *faultnet.Proxy) { p.Delay(0, outlast) }, t.everyNode())
-	t.a.advance(stepLock)
-	t.expect("the servers to grant A the lock", func() bool {
-		entries, err := witness.Inspect(t.ctx, t.name)
-		return err == nil && len(entries) > 0 && entries[0].Held && entries[0].PID == t.a.cmd.Process.Pid
-	})
-}
-
-func healReplies(t *trial) {
-	t.sleep(outlast)
-	t.a.affect((*faultnet.Proxy).Heal, t.everyNode())
-}
-
-// freezeHolder stops A between its check of the lease and its write.
-func freezeHolder(t *trial) {
-	t.hold("A is frozen between its check and its write")
-	t.a.advance(stepCheck)
-	t.expect("A to check its lease", t.did(t.a, checked))
-	t.must(t.a.cmd.Process.Signal(syscall.SIGSTOP))
-	t.record(t.a.name, frozen, "")
-}
-
-func thawHolder(t *trial) {
-	t.sleep(outlast)
-	t.expect("B to pay", t.did(t.b, wrote))
-	t.record(t.a.name, thawed, "")
-	t.must(t.a.cmd.Process.Signal(syscall.SIGCONT))
-}
-
-func restartServer(t *trial) {
-	t.splitRedLock()
-	t.hold("the server crashes and restarts")
-	t.kill(t.target)
-	if !t.setup.consensus() {
-		t.must(t.revive(t.ctx))
-		t.stagedWithin(betweenRenewals)
-	}
-}
-
-// finishRestart starts a member of a consensus, which is too slow for B to wait for.
-func finishRestart(t *trial) {
-	t.must(t.revive(t.ctx))
-	awaitLeader(t)
-}
-
-func jumpClock(t *trial) {
-	t.splitRedLock()
-	t.hold("the server's clock jumps 30 s ahead")
-	t.must(t.target.JumpClock(t.ctx, 30*time.Second))
-	t.stagedWithin(betweenRenewals)
-}
-
-// splitRedLock stages the critics' case: A reaches nodes 1 to 3 and B nodes 3
-// to 5, so everything rests on the memory of the third.
-func (t *trial) splitRedLock() {
-	if nodes := t.bed.Nodes; t.setup.spec.Kind == testbed.RedLock {
-		t.a.affect((*faultnet.Proxy).Refuse, nodes[3:])
-		t.b.affect((*faultnet.Proxy).Refuse, nodes[:2])
-		t.target = nodes[2]
-	}
-}
-
-func loseServer(t *trial) {
-	t.hold("the server is gone")
-	t.kill(t.target)
-}
-
-// failOverBehind leaves one replica behind, and has Sentinel prefer that one. The
-// dead leader stays cut off, or its kernel would deliver the rest.
-func failOverBehind(t *trial) {
-	behind := without(t.bed.Nodes, t.target)[0]
-	if t.setup.consensus() {
-		t.must(t.bed.Partition(t.ctx, behind))
-	} else {
-		for _, n := range t.bed.Nodes {
-			_, err := n.CLI(t.ctx, "config", "set", "replica-priority", map[bool]string{true: "1", false: "100"}[n == behind])
-			t.must(err)
-		}
-		t.must(t.bed.Sever(t.ctx, []*testbed.Node{behind}, []*testbed.Node{t.target}))
-	}
-	t.hold("the leader dies with one replica behind")
-	if !t.setup.consensus() { // or A's retries, which a longer lease would not have begun, tell it at once
-		t.a.affect((*faultnet.Proxy).Refuse, t.bed.Nodes)
-	}
-	t.must(t.bed.Partition(t.ctx, t.target))
-	t.kill(t.target)
-	t.must(behind.Heal(t.ctx))
-}
-
-// isolateLeader leaves A with the largest minority, and B with the rest.
-func isolateLeader(t *trial) {
-	minority := t.sites(len(t.bed.Nodes) / 2)
-	rest := without(t.everyNode(), minority...)
-	if t.setup.consensus() { // so that A's session is with the leader from the start
-		t.a.affect((*faultnet.Proxy).Refuse, rest)
-	}
-	t.hold("A and the leader are cut off from the rest")
-	t.a.affect((*faultnet.Proxy).Refuse, rest)
-	t.b.affect((*faultnet.Proxy).Refuse, minority)
-	if t.setup.replicates() {
-		t.must(t.bed.Partition(t.ctx, minority...))
-	}
-}
-
-func loseMajority(t *trial) {
-	t.hold("a majority of the servers dies")
-	t.kill(t.sites(len(t.bed.Nodes)/2 + 1)...)
-}
-
-func restoreMajority(t *trial) {
-	t.sleep(outlast)
-	if t.setup.spec.Kind == testbed.Sentinel && t.did(t.b, granted)() {
-		t.must(errors.New("a failover had begun before the sentinels died"))
-	}
-	t.must(t.revive(t.ctx))
-}
-
-// awaitLeader keeps a slow failover from passing for a safe one.
-func awaitLeader(t *trial) {
-	if t.setup.replicates() {
-		_, err := t.bed.Leader(t.ctx)
-		t.must(err)
-	}
-}
-
-func (t *trial) everyNode() []*testbed.Node { return slices.Concat(t.bed.Nodes, t.bed.Sentinels) }
-
-// sites returns n servers, the target first, and as many sentinels.
-func (t *trial) sites(n int) []*testbed.Node {
-	servers := append([]*testbed.Node{t.target}, without(t.bed.Nodes, t.target)...)
-	return append(servers[:n], t.bed.Sentinels[:min(n, len(t.bed.Sentinels))]...)
-}
-
-func without(nodes []*testbed.Node, drop ...*testbed.Node) []*testbed.Node {
-	return slices.DeleteFunc(slices.Clone(nodes), func(n *testbed.Node) bool { return slices.Contains(drop, n) })
 }

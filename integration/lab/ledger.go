@@ -2,94 +2,135 @@ package lab
 
 import (
 	"context"
-	_ "embed"
+	"database/sql"
 	"errors"
 
-	"github.com/redis/go-redis/v9"
+	_ "github.com/jackc/pgx/v5/stdlib" // the ledger's driver
+
+	"github.com/dlock/dlock"
+	"github.com/dlock/dlock/fence"
 )
 
-// amount is both the opening balance and the size of a debit, so the account
-// covers exactly one.
-const amount = 100
+// A defence is what keeps an invoice from being paid twice. A trial's workers are
+// handed the same invoice, and the ledger has one copy of it for each defence.
+type defence string
 
-// The ledger keeps one copy of the account for each defence. All get the same
-// reads and debits from the same holders.
 const (
-	lockAlone   = "lock"
-	fencing     = "fencing"
-	checkAndSet = "check-and-set"
-	sameKey     = "same-key"  // both workers were handed one payment
-	ownKey      = "other-key" // each was handed a payment of its own
+	lockAlone defence = "lock"       // read whether it is paid, check the lease, pay
+	fenceTx   defence = "fence.Tx"   // the same, with the read and the write each in a Tx
+	onceDo    defence = "once.Do"    // inside Do: check the lease, pay
+	fenceOnce defence = "fence.Once" // inside Once: pay
 )
 
-var defences = []struct{ id, title string }{
-	{lockAlone, "Lock alone"},
-	{fencing, "Fencing token"},
-	{checkAndSet, "Check-and-set"},
-	{sameKey, "Idempotency key, same payment"},
-	{ownKey, "Idempotency keys, two payments"},
+func (c *column) defences() []defence {
+	switch c.role {
+	case setup:
+		return []defence{lockAlone, fenceTx, fenceOnce}
+	case recipe:
+		return []defence{onceDo}
+	default:
+		return []defence{lockAlone}
+	}
 }
 
-//go:embed ledger.lua
-var ledgerLua string
-
-var ledgerScript = redis.NewScript(ledgerLua)
-
-// A ledger is a Redis of its own, which no fault touches.
+// A ledger is a PostgreSQL of its own, which no fault touches.
 type ledger struct {
-	addr string
-	db   *redis.Client
+	dsn   string
+	db    *sql.DB
+	fence *fence.DB
 }
 
-func dialLedger(addr string) *ledger {
-	// A retry could debit twice, and the lock would get the blame.
-	return &ledger{addr, redis.NewClient(&redis.Options{Addr: addr, MaxRetries: -1, Protocol: 2})}
-}
-
-func (l *ledger) open(ctx context.Context, account string) error {
-	var fields []any
-	for _, d := range defences {
-		fields = append(fields, d.id, amount)
+func openLedger(dsn string) (*ledger, error) {
+	db, err := sql.Open("pgx", dsn)
+	if err != nil {
+		return nil, err
 	}
-	return l.db.HSet(ctx, account, fields...).Err()
+	db.SetMaxOpenConns(2)
+	return &ledger{dsn, db, fence.New(db, fence.Postgres)}, nil
 }
 
-// read returns the copies whose balance covers a debit.
-func (l *ledger) read(ctx context.Context, account string, token int64) (covered []string, err error) {
+func (l *ledger) create(ctx context.Context) error {
+	_, err := l.db.ExecContext(ctx, `CREATE TABLE payments (invoice text, defence text); CREATE INDEX ON payments (invoice)`)
+	return errors.Join(err, l.fence.Migrate(ctx))
+}
+
+const (
+	countPayments = `SELECT count(*) FROM payments WHERE invoice = $1 AND defence = $2`
+	addPayment    = `INSERT INTO payments VALUES ($1, $2)`
+)
+
+// A visit is one holder's dealings with the ledger.
+type visit struct {
+	*ledger
+	invoice string
+	lease   *dlock.Lease
+
+	due   []defence // the copies that it means to pay
+	stale bool      // fence.Tx has refused it for its token
+}
+
+// read finds out which copies are unpaid.
+func (v *visit) read(ctx context.Context, defences []defence) error {
 	for _, d := range defences {
-		balance, err := ledgerScript.Run(ctx, l.db, []string{account}, d.id, "read", token).Int()
-		if err != nil && !errors.Is(err, redis.Nil) {
+		var paid int
+		var err error
+		switch d {
+		case lockAlone:
+			err = v.db.QueryRowContext(ctx, countPayments, v.invoice, d).Scan(&paid)
+		case fenceTx:
+			err = v.fence.Tx(ctx, v.lease, func(tx *sql.Tx) error { return tx.QueryRowContext(ctx, countPayments, v.invoice, d).Scan(&paid) })
+		default: // these leave the question to their key
+		}
+		if err == nil && paid == 0 {
+			v.due = append(v.due, d)
+		} else if !v.acceptable(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (v *visit) pay(ctx context.Context) error {
+	for _, d := range v.due {
+		insert := func(tx *sql.Tx) error {
+			_, err := tx.ExecContext(ctx, addPayment, v.invoice, d)
+			return err
+		}
+		var err error
+		switch d {
+		case fenceTx:
+			err = v.fence.Tx(ctx, v.lease, insert)
+		case fenceOnce:
+			_, err = v.fence.Once(ctx, v.invoice, func(tx *sql.Tx) ([]byte, error) { return nil, insert(tx) })
+		default:
+			_, err = v.db.ExecContext(ctx, addPayment, v.invoice, d)
+		}
+		if !v.acceptable(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// acceptable tells a success or a refusal, which it notes, from a failure of the ledger.
+func (v *visit) acceptable(err error) bool {
+	v.stale = v.stale || errors.Is(err, fence.ErrStale)
+	return err == nil || errors.Is(err, dlock.ErrLost)
+}
+
+// paidTwice returns the defences that failed an invoice.
+func (l *ledger) paidTwice(ctx context.Context, invoice string) (failed []defence, err error) {
+	rows, err := l.db.QueryContext(ctx, `SELECT defence FROM payments WHERE invoice = $1 GROUP BY defence HAVING count(*) > 1 ORDER BY defence`, invoice)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	for rows.Next() {
+		var d defence
+		if err := rows.Scan(&d); err != nil {
 			return nil, err
 		}
-		if balance >= amount {
-			covered = append(covered, d.id)
-		}
+		failed = append(failed, d)
 	}
-	return covered, nil
-}
-
-// debit returns the copies that refused.
-func (l *ledger) debit(ctx context.Context, account string, copies []string, token int64, worker string) (refused []string, err error) {
-	keys := map[string]string{sameKey: "payment", ownKey: "payment-" + worker}
-	for _, id := range copies {
-		err := ledgerScript.Run(ctx, l.db, []string{account}, id, "debit", token, keys[id], amount).Err()
-		if errors.Is(err, redis.Nil) {
-			refused = append(refused, id)
-		} else if err != nil {
-			return nil, err
-		}
-	}
-	return refused, nil
-}
-
-func (l *ledger) balances(ctx context.Context, account string) (map[string]int, error) {
-	balances := map[string]int{}
-	for _, d := range defences {
-		balance, err := l.db.HGet(ctx, account, d.id).Int()
-		if err != nil {
-			return nil, err
-		}
-		balances[d.id] = balance
-	}
-	return balances, nil
+	return failed, rows.Err()
 }

@@ -4,85 +4,84 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"sync"
+	"sync/atomic"
 	"syscall"
-
-	"github.com/dlock/dlock/integration/testbed"
-	"github.com/dlock/dlock/internal/faultnet"
 )
 
-// A process is the lab's side of a worker: the child, and its link to each server.
+// A process is the lab's side of a worker. It plays that worker in all of an
+// injection's trials.
 type process struct {
-	name    string
+	*links
+	who     string
 	cmd     *exec.Cmd
-	stdin   io.Writer
-	links   map[*testbed.Node]*faultnet.Proxy
+	doomed  atomic.Bool // the lab has killed it
 	running sync.WaitGroup
+
+	mu     sync.Mutex
+	orders *json.Encoder
 }
 
-// spawn starts this program again, as a worker.
-func (t *trial) spawn(name, ledgerAddr string) *process {
-	p := &process{name: name, links: map[*testbed.Node]*faultnet.Proxy{}}
-	j := job{Worker: name, URL: t.setup.url(t.bed), Routes: map[string]string{}, Ledger: ledgerAddr, Name: t.name}
-	for _, n := range t.everyNode() {
-		p.links[n] = faultnet.New(t.bed.Dial)
-		addr, err := p.links[n].Listen(n.Addr)
-		t.must(err)
-		j.Routes[n.Addr], j.Routes[n.Announced] = addr, addr
+// spawn starts this program again, as a worker in the given trials.
+func (j *injection) spawn(p *process, trials []*trial) error {
+	routes, err := p.routes()
+	if err != nil {
+		return err
 	}
-	encoded, err := json.Marshal(j)
-	t.must(err)
+	b := briefing{Who: p.who, Ledger: j.books.dsn, Routes: routes}
+	for _, t := range trials {
+		b.Tasks = append(b.Tasks, task{t.column.id, t.name, t.column.target(j.bed, j.fault.lease), t.delay})
+	}
 	self, err := os.Executable()
-	t.must(err)
-
-	p.cmd = exec.CommandContext(t.ctx, self)
-	p.cmd.Env = append(os.Environ(), jobVariable+"="+string(encoded))
-	// If the lab is killed, the kernel hangs up a frozen worker in a group of its own.
-	p.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	var stderr bytes.Buffer
-	p.cmd.Stderr = &stderr
-	p.stdin, err = p.cmd.StdinPipe()
-	t.must(err)
-	stdout, err := p.cmd.StdoutPipe()
-	t.must(err)
-	if t.must(p.cmd.Start()); p.cmd.Process == nil {
-		return p
+	if err != nil {
+		return err
 	}
+	cmd := exec.CommandContext(j.ctx, self)
+	cmd.Env = append(os.Environ(), workerVariable+"=1", "GOMAXPROCS=1")
+	// If the lab is killed, the kernel hangs up a frozen worker in a group of its own.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	stdin, err := cmd.StdinPipe()
+	if err != nil {
+		return err
+	}
+	stdout, err := cmd.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	p.cmd, p.orders = cmd, json.NewEncoder(stdin)
 	p.running.Go(func() {
-		for events := json.NewDecoder(stdout); ; {
-			var e Event
-			if events.Decode(&e) != nil {
+		for reports := json.NewDecoder(stdout); ; {
+			var r report
+			if reports.Decode(&r) != nil {
 				break
 			}
-			t.add(e)
+			trials[r.Task].add(r)
 		}
-		if err := p.cmd.Wait(); err != nil && !t.did(p, killed)() {
-			t.must(fmt.Errorf("worker %s: %w: %s", name, err, &stderr))
+		if err := cmd.Wait(); !p.doomed.Load() {
+			j.must(fmt.Errorf("worker %s: %w: %.300s", p.who, err, bytes.TrimSpace(stderr.Bytes())))
 		}
 	})
-	return p
+	return p.orders.Encode(b)
 }
 
 // advance lets the worker run up to and including s.
-func (p *process) advance(s step) {
-	_, _ = p.stdin.Write([]byte{byte(s)}) // a worker that has died is reported by spawn
+func (p *process) advance(t *trial, s step) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	_ = p.orders.Encode(order{t.index, s}) // a worker that has died is reported by spawn
 }
 
-func (p *process) affect(fault func(*faultnet.Proxy), nodes []*testbed.Node) {
-	for _, n := range nodes {
-		fault(p.links[n])
-	}
-}
-
-func (p *process) stop() {
-	if p.cmd.Process != nil {
+// kill returns when the worker is gone, and all its events are in.
+func (p *process) kill() {
+	if p.doomed.Store(true); p.cmd != nil {
 		_ = p.cmd.Process.Kill() // it may have ended already
 	}
 	p.running.Wait()
-	for _, link := range p.links {
-		link.Close()
-	}
 }

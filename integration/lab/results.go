@@ -3,51 +3,142 @@ package lab
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"regexp"
-	"slices"
 	"time"
+
+	"github.com/dlock/dlock"
 )
 
-// Results is all that the lab has measured. It holds records, and no verdicts.
+// Results is all that the lab has measured. It holds counts and times, and no verdicts.
 type Results struct {
 	Machine string `json:"machine"`
-	// Costs is by set-up, and Cells by "set-up/fault".
+	// Pending lists the jobs that a full run of Commit has yet to finish.
+	Commit  string   `json:"commit"`
+	Pending []string `json:"pending,omitempty"`
+	// Costs is by column, Cells by "column/fault", and Road by "scene/step".
 	Costs map[string]Cost `json:"costs"`
 	Cells map[string]Cell `json:"cells"`
+	Road  map[string]Cell `json:"road"`
 }
 
-// Cost is what a set-up takes to run, and how fast it grants a free lock.
-type Cost struct {
-	Version      string `json:"version"`
-	Servers      int    `json:"servers"`
-	Sentinels    int    `json:"sentinels"`
-	Declares     string `json:"declares"`
-	MedianMicros int64  `json:"median_us"`
-	P99Micros    int64  `json:"p99_us"`
+// Source says what a measurement was made on.
+type Source struct {
+	Commit string `json:"commit"`
+	Date   string `json:"date"`
+	Server string `json:"server"` // its version
+	// Declares is what dlock's client said of the servers.
+	Declares dlock.Guarantees `json:"declares,omitempty"`
 }
 
-// A Cell is one set-up under one fault.
+// A Cell is one column under one fault.
 type Cell struct {
-	Date string `json:"date"`
-	// NotInjected says why this machine could not inject the fault.
-	NotInjected string `json:"not_injected,omitempty"`
-	// Discarded has the reason for each attempt that was not staged as intended.
-	Discarded []string `json:"discarded,omitempty"`
-	Wanted    int      `json:"wanted"`
-	Trials    []Trial  `json:"trials"`
+	Source
+	// Untested says why the fault cannot be injected into these servers, or on this machine.
+	Untested string `json:"untested,omitempty"`
+	// Discarded has the reason for each injection that was not staged as intended.
+	Discarded  []string `json:"discarded,omitempty"`
+	Injections []Tally  `json:"injections,omitempty"`
+	// Timeline is the worst trial, and Gap the prober's longest in that injection, in milliseconds.
+	Timeline history  `json:"timeline,omitempty"`
+	Gap      [2]int64 `json:"gap,omitzero"`
 }
 
-// A Trial is the record of one injection.
-type Trial struct {
-	Events history `json:"events"`
-	// Balances is what each defence's copy of the account ended with.
-	Balances map[string]int `json:"balances"`
+// A Tally counts trials by what happened in them. Times are the longest, in milliseconds.
+type Tally struct {
+	Trials  int `json:"trials"`
+	Doubled int `json:"doubled,omitempty"` // two workers believed that they held the lock
+	Endless int `json:"endless,omitempty"` // and neither was ever told
+	Stuck   int `json:"stuck,omitempty"`   // B never got the lock
+	Kept    int `json:"kept,omitempty"`    // A had it to itself through the fault
+	Fell    int `json:"fell,omitempty"`    // the later holder's token was not the higher
+	Wronged int `json:"wronged,omitempty"` // fence.Tx refused the later holder
+
+	PaidTwice map[defence]int `json:"paid_twice,omitempty"`
+	FellBy    int64           `json:"fell_by,omitempty"`
+	Overlap   int64           `json:"overlap,omitempty"`
+	// Gap is how long the prober could lock no free name, and Down that it never could again.
+	Gap  int64 `json:"gap,omitempty"`
+	Down bool  `json:"down,omitempty"`
 }
 
-func key(s setup, f fault) string { return s.id + "/" + f.id }
+func tallyOf(h history, paidTwice []defence) Tally {
+	count := func(is bool) int {
+		if is {
+			return 1
+		}
+		return 0
+	}
+	by, fell := h.fell()
+	t := Tally{
+		Trials: 1, Doubled: count(h.doubled()), Endless: count(h.endless()), Stuck: count(h.stuck()), Kept: count(h.kept()),
+		Fell: count(fell), FellBy: by * int64(count(fell)), Wronged: count(h.wronged()),
+		Overlap: h.overlap().length().Milliseconds(), PaidTwice: map[defence]int{},
+	}
+	for _, d := range paidTwice {
+		t.PaidTwice[d] = 1
+	}
+	return t
+}
+
+func (t Tally) plus(o Tally) Tally {
+	sum := Tally{
+		Trials: t.Trials + o.Trials, Doubled: t.Doubled + o.Doubled, Endless: t.Endless + o.Endless, Stuck: t.Stuck + o.Stuck,
+		Kept: t.Kept + o.Kept, Fell: t.Fell + o.Fell, Wronged: t.Wronged + o.Wronged, PaidTwice: map[defence]int{},
+		FellBy: max(t.FellBy, o.FellBy), Overlap: max(t.Overlap, o.Overlap), Gap: max(t.Gap, o.Gap), Down: t.Down || o.Down,
+	}
+	maps.Copy(sum.PaidTwice, t.PaidTwice)
+	for d, n := range o.PaidTwice {
+		sum.PaidTwice[d] += n
+	}
+	return sum
+}
+
+// Total adds up the cell's injections.
+func (c Cell) Total() (sum Tally) {
+	for _, t := range c.Injections {
+		sum = sum.plus(t)
+	}
+	return sum
+}
+
+// varies means that some injections gave two holders, and some did not.
+func (c Cell) varies() bool {
+	var doubled int
+	for _, t := range c.Injections {
+		doubled += min(t.Doubled, 1)
+	}
+	return doubled > 0 && doubled < len(c.Injections)
+}
+
+// show makes h the cell's timeline, if it is the worst so far.
+func (c *Cell) show(h history, gap span) {
+	if c.Timeline == nil || h.harm() > c.Timeline.harm() {
+		c.Timeline, c.Gap = h, [2]int64{gap.from.Milliseconds(), gap.to.Milliseconds()}
+	}
+}
+
+// harm orders trials: by their overlap, then by a token that fell, a lock that never
+// came back, and a hold that was lost.
+func (h history) harm() time.Duration {
+	harm := h.overlap().length()
+	_, fell := h.fell()
+	for i, bad := range []bool{!h.kept(), h.stuck(), fell, h.doubled()} {
+		if bad {
+			harm += time.Hour << i
+		}
+	}
+	return harm
+}
+
+func key(c *column, f *fault) string { return c.id + "/" + f.id }
+
+// NewResults returns results with nothing measured.
+func NewResults() *Results {
+	return &Results{Costs: map[string]Cost{}, Cells: map[string]Cell{}, Road: map[string]Cell{}}
+}
 
 // Load reads results that [Results.Save] wrote.
 func Load(path string) (*Results, error) {
@@ -62,87 +153,16 @@ func Load(path string) (*Results, error) {
 	return r, nil
 }
 
-// NewResults returns results with nothing measured.
-func NewResults() *Results { return &Results{Costs: map[string]Cost{}, Cells: map[string]Cell{}} }
+var lineStart = regexp.MustCompile(`"[a-z0-9/-]+":\{"commit"`)
 
-var lineStart = regexp.MustCompile(`"[a-z/-]+":\{"(version|date)"|\{"events"`)
-
-// Save writes JSON with one trial to a line.
+// Save writes JSON with one cell to a line. An interruption leaves the old file whole.
 func (r *Results) Save(path string) error {
 	var data bytes.Buffer
 	if err := json.NewEncoder(&data).Encode(r); err != nil {
 		return err
 	}
-	return os.WriteFile(path, lineStart.ReplaceAll(data.Bytes(), []byte("\n$0")), 0o644)
-}
-
-// controls are cells that are known to be unsafe. A lab that sees one holder
-// there is blind, and its other verdicts are worth nothing.
-var controls = []string{"redis/restart", "redis/clock", "sentinel/isolated", "sentinel-ack/lag", "redlock/restart", "redlock/clock", "etcd/frozen"}
-
-// Check returns an error for each broken guarantee, and each sign that the lab
-// itself has failed.
-func (r *Results) Check() error {
-	var errs []error
-	for _, s := range setups {
-		for _, f := range faults {
-			c, measured := r.Cells[key(s, f)]
-			if !measured || c.NotInjected != "" {
-				continue
-			}
-			fail := func(failed bool, why string) {
-				if failed {
-					errs = append(errs, fmt.Errorf("%s: %s", key(s, f), why))
-				}
-			}
-			fail(len(c.Trials) < c.Wanted, fmt.Sprintf("too few trials could be staged: %q", c.Discarded))
-			fail(c.promised(f) && c.Doubled()+c.Overdrawn(lockAlone) > 0, "two holders, against a declared guarantee")
-			fail(c.promised(f) && c.misordered() > 0, "a later holder did not have a higher token")
-			fail(c.Overdrawn(fencing) > 0, "fencing let the account be overdrawn")
-			fail(c.stuck() > 0 && (f.id != "gone" || c.promised(f)), "the lock never came back")
-			fail(slices.Contains(controls, key(s, f)) && c.Doubled() == 0, "the lab missed a failure that is known to be there")
-		}
+	if err := os.WriteFile(path+".new", lineStart.ReplaceAll(data.Bytes(), []byte("\n$0")), 0o644); err != nil {
+		return err
 	}
-	return errors.Join(errs...)
-}
-
-// promised means that the client itself declared a guarantee that covers f.
-func (c Cell) promised(f fault) bool {
-	return c.count(func(t Trial) bool {
-		e, _ := t.Events.find("A", ready)
-		return e.Declares.Has(f.covered)
-	}) > 0
-}
-
-// Doubled counts the trials in which two workers believed that they held the lock.
-func (c Cell) Doubled() int {
-	return c.count(func(t Trial) bool { return t.Events.overlap().length() > 0 })
-}
-
-// Overdrawn counts the trials in which a defence's copy of the account paid twice.
-func (c Cell) Overdrawn(defence string) int {
-	return c.count(func(t Trial) bool { return t.Balances[defence] < 0 })
-}
-
-func (c Cell) stuck() int { return c.count(func(t Trial) bool { return t.Events.stuck() }) }
-
-func (c Cell) misordered() int { return c.count(func(t Trial) bool { return !t.Events.tokensRose() }) }
-
-func (c Cell) count(is func(Trial) bool) (n int) {
-	for _, t := range c.Trials {
-		if is(t) {
-			n++
-		}
-	}
-	return n
-}
-
-// sorted returns one measure of each trial, the least first.
-func (c Cell) sorted(measure func(history) time.Duration) []time.Duration {
-	var all []time.Duration
-	for _, t := range c.Trials {
-		all = append(all, measure(t.Events))
-	}
-	slices.Sort(all)
-	return all
+	return os.Rename(path+".new", path)
 }

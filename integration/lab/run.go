@@ -2,10 +2,8 @@ package lab
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"runtime"
 	"slices"
 	"strings"
@@ -14,191 +12,262 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/dlock/dlock"
 	"github.com/dlock/dlock/integration/testbed"
 )
 
-// A Plan says what to measure.
-type Plan struct {
-	// Setups and Faults are lists of IDs with commas between. Empty means all.
-	Setups, Faults string
-	// Trials is per cell, and Parallel is how many cells run at once.
-	Trials, Parallel int
-	Progress         io.Writer
+// A session is one call of [Run].
+type session struct {
+	Plan
+	books *ledger
+	began time.Time
+	// starting and booting each let one set of servers start at a time, or they would
+	// starve the trials beside them. ZooKeeper takes the longest, and has its own.
+	starting, booting sync.Mutex
+
+	mu       sync.Mutex
+	results  *Results
+	failures []error
 }
 
-// latency stands among the faults of a plan for the measurement of [Cost].
-const latency = "latency"
-
-// IDs returns what a [Plan] can name.
-func IDs() (setupIDs, faultIDs []string) {
-	for _, s := range setups {
-		setupIDs = append(setupIDs, s.id)
-	}
-	for _, f := range faults {
-		faultIDs = append(faultIDs, f.id)
-	}
-	return setupIDs, append(faultIDs, latency)
-}
-
-// Validate says what is wrong with the plan, without starting anything.
-func (p Plan) Validate() error {
-	if p.Trials < 1 || p.Parallel < 1 {
-		return errors.New("trials and parallel must be at least 1")
-	}
-	setupIDs, faultIDs := IDs()
-	return errors.Join(known("set-up", p.Setups, setupIDs), known("fault", p.Faults, faultIDs))
-}
-
-func known(kind, list string, ids []string) error {
-	for _, id := range split(list) {
-		if !slices.Contains(ids, id) {
-			return fmt.Errorf("no %s is called %q: choose from %s", kind, id, strings.Join(ids, ", "))
-		}
-	}
-	return nil
-}
-
-func split(list string) []string {
-	return strings.Fields(strings.ReplaceAll(strings.ToLower(list), ",", " "))
-}
-
-func chosen(list, id string) bool { return len(split(list)) == 0 || slices.Contains(split(list), id) }
-
-// Run measures what the plan names, and replaces those parts of r. After an
-// error r has the cells that were finished.
+// Run measures what the plan names, and replaces those parts of r. A job that fails
+// does not stop the others. It stays pending, and its error is among those returned.
 func Run(ctx context.Context, p Plan, r *Results) error {
 	if err := p.Validate(); err != nil {
 		return err
 	}
-	bank, err := testbed.Start(ctx, testbed.Spec{Kind: testbed.Redis})
+	bank, err := testbed.Start(ctx, testbed.Spec{Kind: testbed.Postgres})
 	if err != nil {
 		return err
 	}
 	defer bank.Close()
-	books := dialLedger(bank.Nodes[0].Addr)
-	defer books.db.Close()
+	s := &session{Plan: p, results: r, began: time.Now()}
+	if s.books, err = openLedger(bank.DSN("")); err != nil {
+		return err
+	}
+	defer s.books.db.Close()
+	if err := s.books.create(ctx); err != nil {
+		return err
+	}
 	r.Machine = fmt.Sprintf("%s/%s, %d cores, %s, servers %s", runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(),
 		map[bool]string{false: "in containers", true: "as local processes"}[bank.Local])
 
-	// Latency comes first and one set-up at a time, so that nothing else is running.
-	for _, s := range setups {
-		if chosen(p.Setups, s.id) && chosen(p.Faults, latency) {
-			cost, err := measureCost(ctx, s)
-			if err != nil {
-				return fmt.Errorf("%s: %w", s.id, err)
-			}
-			r.Costs[s.id] = cost
-			fmt.Fprintf(p.Progress, "%-32s median %d µs\n", s.id+"/"+latency, cost.MedianMicros)
+	var running errgroup.Group
+	running.SetLimit(p.Parallel)
+	for _, j := range p.remaining(r) {
+		j.session = s
+		switch {
+		case ctx.Err() != nil:
+		case j.kind == costID: // these come first, so nothing else is running
+			j.run(ctx)
+		default:
+			running.Go(func() error { j.run(ctx); return nil })
 		}
 	}
+	return errors.Join(running.Wait(), errors.Join(s.failures...), ctx.Err())
+}
 
-	b := &batch{Plan: p, books: books, results: r}
-	var beds errgroup.Group
-	beds.SetLimit(p.Parallel)
-	for _, kind := range []faultKind{onServers, onHolder, onClock} { // the longest first
-		for _, s := range setups {
-			share := slices.DeleteFunc(slices.Clone(faults), func(f fault) bool {
-				return f.kind() != kind || !chosen(p.Faults, f.id) || f.meaningless(s) != ""
-			})
-			if chosen(p.Setups, s.id) && len(share) > 0 {
-				s.spec.FakeTime = kind == onClock // it slows the server, so only here
-				beds.Go(func() error { return b.runCells(ctx, s, share) })
-			}
+// remaining returns the plan's jobs. A full run notes them as pending, unless it takes
+// up the ones that are.
+func (p Plan) remaining(r *Results) []*job {
+	jobs := p.jobs()
+	switch {
+	case !p.full():
+	case r.Commit == p.Commit && len(r.Pending) > 0:
+		jobs = slices.DeleteFunc(jobs, func(j *job) bool {
+			return !slices.ContainsFunc(j.parts(), func(part string) bool { return slices.Contains(r.Pending, part) })
+		})
+		fmt.Fprintf(p.Progress, "Resuming the run of %s. Jobs left: %d.\n", p.Commit, len(jobs))
+	default:
+		*r = Results{Machine: r.Machine, Commit: p.Commit, Costs: map[string]Cost{}, Cells: map[string]Cell{}, Road: map[string]Cell{}}
+		for _, j := range jobs {
+			r.Pending = append(r.Pending, j.parts()...)
 		}
 	}
-	return beds.Wait()
+	return jobs
 }
 
-// A batch is the cells of one plan.
-type batch struct {
-	Plan
-	books *ledger
-	// starting lets one set-up start at a time, or they would starve running trials.
-	starting sync.Mutex
+func (j *job) run(ctx context.Context) {
+	began := time.Now()
+	found := NewResults()
+	err := j.measure(ctx, found)
 
-	mu      sync.Mutex
-	results *Results
-}
-
-// runCells runs cells in turn on one set of servers.
-func (b *batch) runCells(ctx context.Context, s setup, share []fault) error {
-	b.starting.Lock()
-	bed, err := testbed.Start(ctx, s.spec)
-	b.starting.Unlock()
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if ctx.Err() != nil {
+		return
+	}
+	clock := fmt.Sprintf("%5.0fs %3.0fs", time.Since(j.began).Seconds(), time.Since(began).Seconds())
+	for _, line := range j.results.merge(found) {
+		fmt.Fprintln(j.Progress, clock, line)
+	}
+	if err == nil {
+		j.results.Pending = slices.DeleteFunc(j.results.Pending, func(part string) bool { return slices.Contains(j.parts(), part) })
+	}
+	if j.Save != nil {
+		err = errors.Join(err, j.Save(j.results))
+	}
 	if err != nil {
-		return fmt.Errorf("%s: %w", s.id, err)
+		fmt.Fprintln(j.Progress, clock, j.id(), "FAILED:", err)
+		j.failures = append(j.failures, fmt.Errorf("%s: %w", j.id(), err))
 	}
-	defer bed.Close()
+}
 
-	for _, f := range share {
-		c, err := b.runCell(ctx, s, f, bed)
-		if err != nil {
-			return fmt.Errorf("%s: %w", key(s, f), err)
+// measure starts the servers, and puts what it finds on them into found.
+func (j *job) measure(ctx context.Context, found *Results) error {
+	spec := j.rig.spec
+	if j.fault != nil && j.fault.adapt != nil {
+		j.fault.adapt(&spec)
+	}
+	bed, err := j.start(ctx, spec)
+	if err == nil {
+		defer bed.Close()
+		switch j.kind {
+		case costID:
+			return j.measureCosts(ctx, bed, found)
+		case roadID:
+			return j.walkRoad(ctx, bed, found)
 		}
-		b.mu.Lock()
-		b.results.Cells[key(s, f)] = c
-		fmt.Fprintf(b.Progress, "%-32s %s; %d discarded\n", key(s, f), c.sentence(), len(c.Discarded))
-		b.mu.Unlock()
+		err = j.injectAll(ctx, bed, found)
+	}
+	if j.fault != nil && errors.Is(err, errors.ErrUnsupported) {
+		for _, c := range j.columns {
+			found.Cells[key(c, j.fault)] = Cell{Source: j.source(""), Untested: reason(err)}
+		}
+		return nil
+	}
+	return err
+}
+
+// reason returns what the testbed said that it cannot do, without its context.
+func reason(err error) string {
+	why, _, _ := strings.Cut(err.Error(), ": "+errors.ErrUnsupported.Error())
+	parts := strings.Split(why, ": ")
+	return parts[len(parts)-1]
+}
+
+func (s *session) start(ctx context.Context, spec testbed.Spec) (*testbed.Setup, error) {
+	turn := &s.starting
+	if spec.Kind == testbed.ZooKeeper {
+		turn = &s.booting
+	}
+	turn.Lock()
+	defer turn.Unlock()
+	return testbed.Start(ctx, spec)
+}
+
+// heavy waits for the turn to restart r's servers, if they need one.
+func (s *session) heavy(r *rig) (done func()) {
+	if !r.is(testbed.ZooKeeper) {
+		return func() {}
+	}
+	s.booting.Lock()
+	return s.booting.Unlock
+}
+
+func (s *session) source(server string) Source {
+	return Source{Commit: s.Commit, Date: time.Now().UTC().Format(time.DateOnly), Server: server}
+}
+
+// maxDiscards is how often a job's fault may fail to be staged.
+const maxDiscards = 4
+
+// injectAll stages the job's fault as often as the plan says, and twice as often if the
+// outcome differs between injections.
+func (j *job) injectAll(ctx context.Context, bed *testbed.Setup, found *Results) error {
+	cells := map[*column]*Cell{}
+	for _, c := range j.columns {
+		cells[c] = &Cell{Source: j.source(bed.Version)}
+	}
+	defer func() {
+		for c, cell := range cells {
+			found.Cells[key(c, j.fault)] = *cell
+		}
+	}()
+	for staged, discarded := 0, 0; ; {
+		in := &injection{job: j, bed: bed, number: staged + discarded}
+		failure := in.run(ctx)
+		if ctx.Err() != nil || errors.Is(failure, errors.ErrUnsupported) {
+			return errors.Join(failure, ctx.Err())
+		}
+		wanted := j.Injections
+		for c, cell := range cells {
+			if err := in.tally(ctx, c, cell, failure); err != nil {
+				return err
+			}
+			if cell.varies() {
+				wanted = 2 * j.Injections
+			}
+		}
+		if failure == nil {
+			staged++
+		} else if discarded++; discarded > maxDiscards {
+			return fmt.Errorf("the fault could not be staged: %w", failure)
+		}
+		if staged >= wanted {
+			return nil
+		}
+		if err := in.repair(ctx, failure != nil); err != nil {
+			return err
+		}
+	}
+}
+
+// tally adds the injection's trials of one column to its cell. Those of an injection that
+// failed never count as safe, but two holders count however they came about.
+func (j *injection) tally(ctx context.Context, c *column, cell *Cell, failure error) error {
+	var sum Tally
+	var gap span
+	for _, t := range j.probes {
+		if t.column == c && failure == nil {
+			var grants []time.Duration
+			for _, e := range t.history(j.origin) {
+				grants = append(grants, e.At)
+			}
+			gap = longestGap(grants, j.end-j.origin)
+			sum.Gap, sum.Down = gap.length().Milliseconds(), !t.did(j.settled, prober, granted)
+		}
+	}
+	for _, t := range j.trials {
+		if h := t.history(j.origin); t.column == c && (failure == nil || h.doubled()) {
+			paidTwice, err := j.books.paidTwice(ctx, t.name)
+			if err != nil {
+				return err
+			}
+			sum = sum.plus(tallyOf(h, paidTwice))
+			cell.Declares |= t.declares
+			cell.show(h, gap)
+		}
+	}
+	if failure != nil {
+		cell.Discarded = append(cell.Discarded, strings.Join(strings.Fields(fmt.Sprintf("%.160s", failure)), " "))
+	}
+	if sum.Trials > 0 {
+		cell.Injections = append(cell.Injections, sum)
 	}
 	return nil
 }
 
-// runCell gives each trial its own workers, lock, account and injection.
-func (b *batch) runCell(ctx context.Context, s setup, f fault, bed *testbed.Setup) (Cell, error) {
-	c := Cell{Date: time.Now().UTC().Format(time.DateOnly), Wanted: b.Trials}
-	for len(c.Trials) < b.Trials && len(c.Discarded) < b.Trials+5 && c.NotInjected == "" {
-		t := &trial{name: rand.Text(), setup: s, bed: bed, target: bed.Nodes[0]}
-		record, err := t.run(ctx, f, b.books)
-		switch {
-		case ctx.Err() != nil:
-			return c, ctx.Err()
-		case errors.Is(err, errors.ErrUnsupported):
-			c.NotInjected = strings.TrimSuffix(err.Error(), ": "+errors.ErrUnsupported.Error())
-		case err == nil || record.Events.overlap().length() > 0: // two holders count, however they came about
-			c.Trials = append(c.Trials, record)
-		default:
-			c.Discarded = append(c.Discarded, err.Error())
-		}
-		if err := t.repair(ctx); err != nil {
-			return c, err
-		}
+// merge takes over what was found, and returns a line on each part.
+func (r *Results) merge(found *Results) (lines []string) {
+	line := func(key, text string) { lines = append(lines, fmt.Sprintf("%-28s %s", key, text)) }
+	for id, c := range found.Costs {
+		r.Costs[id] = c
+		line(id+"/"+costID, fmt.Sprintf("%s alone, %d a second, p99 %s, %d of %d overtaken, doctor: %v",
+			millis(c.Median), c.Rate, millis(c.P99), c.Overtaken, c.Queues, c.Findings))
 	}
-	return c, nil
-}
-
-// samples is how many locks [measureCost] times, after as many to warm up.
-const samples = 1000
-
-func measureCost(ctx context.Context, s setup) (Cost, error) {
-	bed, err := testbed.Start(ctx, s.spec)
-	if err != nil {
-		return Cost{}, err
+	for key, c := range found.Road {
+		r.Road[key] = c
+		line(roadID+"/"+key, c.sentence())
 	}
-	defer bed.Close()
-	client, err := dlock.Open(ctx, s.url(bed), dlock.WithDialer(bed.Dial))
-	if err != nil {
-		return Cost{}, err
-	}
-	defer client.Close()
-
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
-	defer cancel()
-	var took []int64
-	for range 2 * samples {
-		start := now()
-		held, err := client.Mutex(latency).Lock(ctx)
-		if err != nil {
-			return Cost{}, err
+	for key, c := range found.Cells {
+		r.Cells[key] = c
+		t := c.Total()
+		text := fmt.Sprintf("%s; kept %d; gap %s", c.sentence(), t.Kept, t.gap())
+		if c.Discarded != nil {
+			text += fmt.Sprintf("; discarded: %q", c.Discarded)
 		}
-		took = append(took, now()-start)
-		if err := held.Unlock(); err != nil {
-			return Cost{}, err
-		}
+		line(key, text)
 	}
-	took = slices.Sorted(slices.Values(took[samples:]))
-	return Cost{
-		Version: bed.Version, Servers: len(bed.Nodes), Sentinels: len(bed.Sentinels), Declares: client.Guarantees().String(),
-		MedianMicros: took[samples/2], P99Micros: took[samples*99/100],
-	}, nil
+	slices.Sort(lines)
+	return lines
 }

@@ -1,206 +1,204 @@
 package lab
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"strings"
-	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/dlock/dlock/integration/testbed"
 )
 
-// matrix is the answer at a glance: did the lock ever have two holders?
-func (r *Results) matrix() string {
-	return r.grid(func(c Cell, f fault) string {
-		switch {
-		case c.Doubled() > 0:
-			return fmt.Sprintf("❌<br>%d/%d", c.Doubled(), len(c.Trials))
-		case len(c.Trials) < c.Wanted:
-			return "?"
-		case c.stuck() > 0:
-			return "💤"
-		case c.promised(f):
-			return "✅"
-		}
-		return "☑️"
-	}) + "\n✅ one holder, as the set-up promises · ☑️ one holder, but no promise · " +
-		"❌ two holders, in so many trials · 💤 one holder, then no lock at all · – does not apply · ? could not be injected\n" +
-		"\n*Guard* is `restart_guard`, *fsync* is `appendfsync always` (Sentinel has it too), and *ack* is `min_replicas=1`.\n"
+const legend = "✅ one holder, as promised · ☑️ one holder, with no promise · ❌ two holders, in so many trials · " +
+	"💤 one holder, then no lock at all · 🔻 a token fell · – does not apply · ? not tested\n"
+
+// link leads to the cell's timeline.
+func (w writer) link(c *column, f *fault, text string) string {
+	return fmt.Sprintf("[%s](%s.md#%s)", text, path.Join(w.lab, "faults", f.id), c.id)
 }
 
-// durations has the median overlap where there was one, and else the median outage.
-func (r *Results) durations() string {
-	return r.grid(func(c Cell, _ fault) string {
-		if c.Doubled() > 0 {
-			return "**" + c.overlap() + "**"
-		}
-		return c.outage()
-	})
+// verdict answers whether the lock ever had two holders.
+func (w writer) verdict(c *column, f *fault) string {
+	cell := w.Cells[key(c, f)]
+	t := cell.Total()
+	mark := "☑️"
+	switch {
+	case t.Doubled > 0:
+		mark = "❌ " + t.of(t.Doubled)
+	case t.Stuck > 0:
+		mark = "💤"
+	case cell.promised(c, f):
+		mark = "✅"
+	}
+	if t.Fell > 0 {
+		mark += " 🔻"
+	}
+	return mark
 }
 
-func (r *Results) grid(show func(Cell, fault) string) string {
+func (w writer) gap(c *column, f *fault) string { return w.Cells[key(c, f)].Total().gap() }
+
+// cell links what show makes of a cell that was measured.
+func (w writer) cell(c *column, f *fault, show func(*column, *fault) string) string {
+	switch {
+	case f.meaningless(c) != "":
+		return "–"
+	case w.Cells[key(c, f)].Total().Trials == 0:
+		return w.link(c, f, "?")
+	}
+	return w.link(c, f, show(c, f))
+}
+
+func (w writer) grid(columns []*column, faults []*fault, show func(*column, *fault) string) string {
 	rows := [][]string{{"Fault"}}
-	for _, s := range setups {
-		rows[0] = append(rows[0], s.title)
+	for _, c := range columns {
+		rows[0] = append(rows[0], c.title)
 	}
 	for _, f := range faults {
 		row := []string{f.title}
-		for _, s := range setups {
-			switch c := r.Cells[key(s, f)]; {
-			case f.meaningless(s) != "":
-				row = append(row, "–")
-			case len(c.Trials) == 0:
-				row = append(row, "?")
-			default:
-				row = append(row, show(c, f))
-			}
+		for _, c := range columns {
+			row = append(row, w.cell(c, f, show))
 		}
 		rows = append(rows, row)
 	}
 	return table(":-:", rows)
 }
 
-// money adds up all trials by what they did to each copy of the account.
-func (r *Results) money() string {
-	var one, two Cell
-	for _, t := range r.all().Trials {
-		if t.Events.overlap().length() > 0 {
-			two.Trials = append(two.Trials, t)
-		} else {
-			one.Trials = append(one.Trials, t)
-		}
+// matrices has one table for the set-ups with one master, and one for those with a quorum.
+func (w writer) matrices(show func(*column, *fault) string) string {
+	all := columnsOf(setup)
+	quorum := slices.IndexFunc(all, func(c *column) bool { return c.rig.is(testbed.RedLock) })
+	return w.grid(all[:quorum], faults, show) + "\n" + w.grid(all[quorum:], faults, show)
+}
+
+// summary is the matrix of the README.
+func (w writer) summary() string {
+	var some []*column
+	for _, id := range []string{"redis", "redis-fsync", "sentinel", "redlock-guard", "etcd", "zookeeper"} {
+		some = append(some, columnByID(id))
 	}
-	rows := [][]string{{"Defence",
-		fmt.Sprintf("Overdrawn, of %d trials with one holder", len(one.Trials)),
-		fmt.Sprintf("Overdrawn, of %d trials with two", len(two.Trials))}}
-	for _, d := range defences {
-		rows = append(rows, []string{d.title, fmt.Sprint(one.Overdrawn(d.id)), fmt.Sprint(two.Overdrawn(d.id))})
+	var rows []*fault
+	for _, id := range []string{"cut", "frozen", "restart", "gone", "lag", "isolated", "clock"} {
+		rows = append(rows, faultByID(id))
+	}
+	return w.grid(some, rows, w.verdict) + "\n" + legend
+}
+
+func (w writer) costs(columns []*column) string {
+	rows := [][]string{{"Set-up", "Processes", "One caller, median", fmt.Sprint(callers, " callers, a second"), "Their p99", "Queues out of order", "Faults with two holders", "Declares"}}
+	for _, c := range columns {
+		cost, declares := w.Costs[c.id], "–"
+		if c.role == setup {
+			declares = strings.NewReplacer("SurvivesRestart|SurvivesNodeLoss|SurvivesClockJump", "Consensus", "|", ", ").Replace(cost.Declares.String())
+		}
+		var doubled, tested int
+		for _, f := range faults {
+			t := w.Cells[key(c, f)].Total()
+			doubled, tested = doubled+min(t.Doubled, 1), tested+min(t.Trials, 1)
+		}
+		rows = append(rows, []string{c.title, fmt.Sprint(cost.Processes), millis(cost.Median), significant(float64(cost.Rate)), millis(cost.P99),
+			fmt.Sprintf("%d/%d", cost.Overtaken, cost.Queues), fmt.Sprintf("%d of %d", doubled, tested), declares})
 	}
 	return table("--:", rows)
 }
 
-func (r *Results) costs() string {
-	rows := [][]string{{"Set-up", "Settings", "Processes", "`Lock`, median", "p99", "Declares"}}
-	for _, s := range setups {
-		c, measured := r.Costs[s.id]
-		if !measured {
-			continue
+// protection counts the invoices that were paid twice, in the cells where any was.
+func (w writer) protection() string {
+	paid := func(t Tally, d defence) string {
+		if t.PaidTwice[d] > 0 {
+			return "❌ " + t.of(t.PaidTwice[d])
 		}
-		settings := "no persistence"
-		if s.spec.Fsync {
-			settings = "`appendfsync always`"
-		} else if s.consensus() {
-			settings = "syncs every write"
+		return t.of(0)
+	}
+	rows := [][]string{{"Set-up and fault", "The lock alone", "`fence.Tx`", "`once.Do`", "`fence.Once`"}}
+	var allOnce, all Tally
+	for _, once := range columnsOf(recipe) {
+		c := columnByID(once.versus)
+		for _, f := range faults {
+			t, o := w.Cells[key(c, f)].Total(), w.Cells[key(once, f)].Total()
+			if allOnce = allOnce.plus(o); len(t.PaidTwice)+len(o.PaidTwice) > 0 {
+				rows = append(rows, []string{w.link(c, f, c.title+": "+f.title), paid(t, lockAlone), paid(t, fenceTx), w.link(once, f, paid(o, onceDo)), paid(t, fenceOnce)})
+			}
 		}
-		if s.param != "" {
-			settings += ", `" + s.param + "`"
+	}
+	for _, c := range columnsOf(setup) {
+		for _, f := range faults {
+			all = all.plus(w.Cells[key(c, f)].Total())
 		}
-		millis := func(micros int64) string { return fmt.Sprintf("%.2f ms", float64(micros)/1000) }
-		rows = append(rows, []string{s.title, settings, fmt.Sprint(c.Servers + c.Sentinels),
-			millis(c.MedianMicros), millis(c.P99Micros), strings.ReplaceAll(c.Declares, "|", ", ")})
+	}
+	return table("--:", append(rows, []string{"**Every trial of the lab**", paid(all, lockAlone), paid(all, fenceTx), paid(allOnce, onceDo), paid(all, fenceOnce)}))
+}
+
+// tokens lists the cells in which fencing itself failed.
+func (w writer) tokens() string {
+	rows := [][]string{{"Fault and set-up", "The token fell", "By up to", "`fence.Tx` refused the later holder", "`fence.Tx` paid twice"}}
+	for _, f := range faults {
+		for _, c := range columnsOf(setup) {
+			if t := w.Cells[key(c, f)].Total(); t.Fell > 0 {
+				rows = append(rows, []string{w.link(c, f, f.title+": "+c.title), t.of(t.Fell), humanize.Comma(t.FellBy), t.of(t.Wronged), t.of(t.PaidTwice[fenceTx])})
+			}
+		}
+	}
+	return table("--:", rows)
+}
+
+func (w writer) faultIndex() string {
+	rows := [][]string{{"Fault", "`-fault`", "Lease", "Control", "What the control showed"}}
+	for _, f := range faults {
+		c := columnByID(f.control)
+		rows = append(rows, []string{fmt.Sprintf("[%s](%s.md)", f.title, path.Join(w.lab, "faults", f.id)), "`" + f.id + "`", f.lease.String(),
+			c.title, w.link(c, f, w.Cells[key(c, f)].sentence())})
+	}
+	return table("---", rows)
+}
+
+func (w writer) untested() string {
+	rows := [][]string{{"Fault", "Not tested on", "Because"}}
+	for _, f := range faults {
+		titles := map[string][]string{}
+		for _, c := range columnsOf(setup) {
+			if why := w.Cells[key(c, f)].Untested; why != "" {
+				titles[why] = append(titles[why], c.title)
+			}
+		}
+		for _, why := range slices.Sorted(maps.Keys(titles)) {
+			rows = append(rows, []string{f.title, strings.Join(titles[why], "; "), why})
+		}
 	}
 	return table("---", rows)
 }
 
 // run says where, when and how much the lab measured.
 func (r *Results) run() string {
-	dates := map[string]bool{}
-	for _, c := range r.Cells {
-		dates[c.Date] = true
-	}
-	all := r.all()
-	return fmt.Sprintf("%d trials on %s (%s), with Redis %s, etcd %s and ZooKeeper %s. Attempts discarded: %d.",
-		len(all.Trials), strings.Join(slices.Sorted(maps.Keys(dates)), ", "), r.Machine,
-		r.Costs["redis"].Version, r.Costs["etcd"].Version, r.Costs["zookeeper"].Version, len(all.Discarded))
-}
-
-// details has every figure of every cell.
-func (r *Results) details() string {
-	var page strings.Builder
-	for _, f := range faults {
-		rows := [][]string{{"Set-up", "Two holders", "For", "Outage", "Longest outage", "Tokens rose"}}
-		for _, d := range defences {
-			rows[0] = append(rows[0], d.title)
+	seen := map[string]map[string]bool{}
+	note := func(what, value string) {
+		if seen[what] == nil {
+			seen[what] = map[string]bool{}
 		}
-		var notes string
-		for _, s := range setups {
-			c := r.Cells[key(s, f)]
-			for _, why := range c.Discarded {
-				notes += fmt.Sprintf("- %s: an attempt was discarded: %s.\n", s.title, why)
+		seen[what][value] = true
+	}
+	var trials int
+	discarded := map[string]int{}
+	for _, c := range columns {
+		for _, f := range faults {
+			if cell := r.Cells[key(c, f)]; len(cell.Injections) > 0 {
+				trials += cell.Total().Trials
+				discarded[c.rig.id+f.id] = len(cell.Discarded)
+				note("commit", "`"+cell.Commit+"`")
+				note("date", cell.Date)
+				note(string(c.rig.spec.Kind), cell.Server)
 			}
-			if len(c.Trials) == 0 {
-				notes += fmt.Sprintf("- %s was not measured: %s.\n", s.title, cmp.Or(f.meaningless(s), c.NotInjected, "it has no trials"))
-				continue
-			}
-			of := func(n int) string { return fmt.Sprintf("%d/%d", n, len(c.Trials)) }
-			longest := "for good"
-			if c.stuck() == 0 {
-				longest = seconds(slices.Max(c.sorted(history.outage)))
-			}
-			row := []string{s.title, of(c.Doubled()), c.overlap(), c.outage(), longest, of(len(c.Trials) - c.misordered())}
-			for _, d := range defences {
-				row = append(row, map[bool]string{true: "❌ "}[c.Overdrawn(d.id) > 0]+of(len(c.Trials)-c.Overdrawn(d.id)))
-			}
-			rows = append(rows, row)
 		}
-		fmt.Fprintf(&page, "\n## %s\n\n`-fault %s`\n\n%s\n%s", f.title, f.id, table("--:", rows), notes)
 	}
-	return page.String()
-}
-
-// all returns every trial as one cell.
-func (r *Results) all() (all Cell) {
-	for _, c := range r.Cells {
-		all.Trials, all.Discarded = append(all.Trials, c.Trials...), append(all.Discarded, c.Discarded...)
+	var discards int
+	for _, n := range discarded {
+		discards += n
 	}
-	return all
-}
-
-// sentence sums up a cell, for the progress log and for prose.
-func (c Cell) sentence() string {
-	switch {
-	case len(c.Trials) == 0:
-		return "not measured: " + cmp.Or(c.NotInjected, "no trials")
-	case c.Doubled() > 0:
-		return fmt.Sprintf("❌ two holders in %d of %d trials (%s)", c.Doubled(), len(c.Trials), c.overlap())
-	}
-	return fmt.Sprintf("one holder in %[1]d of %[1]d trials (outage: %s)", len(c.Trials), c.outage())
-}
-
-// overlap is the median of the trials that had one.
-func (c Cell) overlap() string {
-	doubled := c.Doubled()
-	if doubled == 0 {
-		return "–"
-	}
-	if 2*c.count(func(t Trial) bool { return t.Events.endless() }) > doubled {
-		return "no end"
-	}
-	all := c.sorted(func(h history) time.Duration { return h.overlap().length() })
-	return seconds(all[len(all)-doubled:][doubled/2])
-}
-
-func (c Cell) outage() string {
-	if c.stuck() > 0 {
-		return "for good"
-	}
-	return seconds(c.sorted(history.outage)[len(c.Trials)/2])
-}
-
-// seconds has no space before the unit, so that a narrow column cannot break there.
-func seconds(d time.Duration) string {
-	if d < 100*time.Millisecond {
-		return "<0.1s"
-	}
-	return fmt.Sprintf("%.1fs", d.Seconds())
-}
-
-// table writes Markdown. The first row is the head, and the first column is on the left.
-func table(align string, rows [][]string) string {
-	var lines []string
-	for _, row := range rows {
-		lines = append(lines, "| "+strings.Join(row, " | ")+" |\n")
-	}
-	rule := "|---|" + strings.Repeat(align+"|", len(rows[0])-1) + "\n"
-	return strings.Join(slices.Insert(lines, 1, rule), "")
+	list := func(what string) string { return strings.Join(slices.Sorted(maps.Keys(seen[what])), ", ") }
+	return fmt.Sprintf("%s trials of commit %s, on %s (%s), with Redis %s, etcd %s and ZooKeeper %s. Injections discarded: %d.",
+		humanize.Comma(int64(trials)), list("commit"), list("date"), r.Machine,
+		list(string(testbed.Redis)), list(string(testbed.Etcd)), list(string(testbed.ZooKeeper)), discards)
 }

@@ -1,16 +1,14 @@
 package lab
 
 import (
-	"cmp"
-	_ "embed"
 	"fmt"
-	"html"
-	"slices"
 	"strings"
 	"time"
+
+	"github.com/dustin/go-humanize"
 )
 
-// A picture is the timeline of a cell's median trial.
+// A picture is the timeline of a cell that the guide talks about.
 type picture struct{ cell, title, fault string }
 
 var pictures = []picture{
@@ -18,131 +16,126 @@ var pictures = []picture{
 	{"redis/restart", "One Redis: the server restarts empty", "Redis is killed and started"},
 	{"sentinel/isolated", "Sentinel: the holder is isolated with the old master", "A and the master are cut off from the rest"},
 	{"etcd/isolated", "etcd: the holder is isolated with the old leader", "A and the leader are cut off from the rest"},
-	{"redlock-guard/clock", "RedLock + guard: held on three of five, one clock jumps", "The third node's clock jumps 30 s ahead"},
+	{"redlock-guard/clock", "RedLock + guard: held on three of five, one clock jumps", "The shared node's clock jumps 30 s ahead"},
 }
 
-//go:embed timeline.css
-var timelineCSS string
-
-// The plot's edges, and the middle of each worker's lane.
+// The plot's edges, and the room for each worker.
 const (
 	left, right = 150.0, 740.0
-	top, bottom = 66.0, 206.0
-	laneA       = 112.0
-	laneB       = 160.0
+	laneHeight  = 44.0
 )
 
-type canvas struct {
-	strings.Builder
+const timelineKey = "bar: believes it holds · line: waits · notch: renewal"
+
+func (p picture) draw(cell Cell) string {
+	const top = 66.0
+	h := cell.Timeline
+	c := newCanvas(p.title, top+2*laneHeight+66)
+	c.text("dim end", canvasWidth-20, 30, timelineKey)
+	plot := &plot{c, h, span{max(h.belief("A").from, -2*time.Second), h.end()}}
+	plot.draw(top, "A", "B")
+	c.line("fault", plot.x(0), top-20, top+2*laneHeight+12)
+	c.text("bold", plot.x(0)+6, top-9, p.fault)
+	return c.finish()
+}
+
+// drawScene puts the step that a scene breaks above the one that cures it.
+func (r *Results) drawScene(i int) string {
+	s, workers := scenes[i], []string{"A", "B"}
+	broken, cured := r.Road[roadKey(s, roadSteps[i])].Timeline, r.Road[roadKey(s, roadSteps[i+1])].Timeline
+	if broken.has("C", asked) {
+		workers = append(workers, "C")
+	}
+	panel := float64(len(workers))*laneHeight + 80
+	c := newCanvas(s.title, 46+2*panel)
+	c.text("dim end", canvasWidth-20, 30, timelineKey)
+	for n, h := range []history{broken, cured} {
+		top := 68 + float64(n)*panel
+		c.text("bold", 20, top-6, fmt.Sprintf("Step %d: %s", i+n+1, roadSteps[i+n].title))
+		(&plot{c, h, span{0, max(broken.end(), cured.end())}}).draw(top, workers...)
+	}
+	return c.finish()
+}
+
+// end leaves a little room after the last thing that a plot shows.
+func (h history) end() time.Duration {
+	gave, _ := h.find("B", gaveUp)
+	return max(h.belief("A").to, h.belief("B").to, h.belief("C").to, gave.At, time.Second) * 21 / 20
+}
+
+// A plot is one trial on a canvas.
+type plot struct {
+	*canvas
+	history
 	shown span
 }
 
-func (p picture) draw(cell Cell) string {
-	trials := slices.SortedStableFunc(slices.Values(cell.Trials), func(a, b Trial) int {
-		return cmp.Or(cmp.Compare(a.Events.overlap().length(), b.Events.overlap().length()), cmp.Compare(a.Events.outage(), b.Events.outage()))
-	})
-	trial := trials[len(trials)/2]
-	h := trial.Events
-	c := &canvas{shown: span{min(h.belief("A").from, 0), max(h.belief("A").to, h.belief("B").to, time.Second) * 21 / 20}}
-
-	fmt.Fprintf(c, `<svg xmlns="http://www.w3.org/2000/svg" width="840" height="300" viewBox="0 0 840 300" role="img">`+
-		"\n<title>%s</title>\n<style>\n%s</style>\n", html.EscapeString(p.title), timelineCSS)
-	c.rect("card", 0.5, 0.5, 839, 299)
-	c.text("title", 20, 30, p.title)
-	c.text("dim end", 820, 30, "bar: believes it holds · notch: renewal")
-	for at := c.shown.from.Truncate(time.Second); at <= c.shown.to; at += time.Second {
-		c.line("grid", c.x(at), top, bottom)
-		c.text("dim middle", c.x(at), bottom+16, fmt.Sprintf("%.0f s", at.Seconds()))
+func (p *plot) draw(top float64, workers ...string) {
+	bottom := top + float64(len(workers))*laneHeight + 12
+	for at := p.shown.from.Truncate(time.Second); at <= p.shown.to; at += time.Second {
+		p.line("grid", p.x(at), top, bottom)
+		p.text("dim middle", p.x(at), bottom+16, fmt.Sprintf("%.0f s", at.Seconds()))
 	}
-	c.line("fault", c.x(0), top-20, bottom)
-	c.text("bold", c.x(0)+6, top-9, p.fault)
-
-	if both := h.overlap(); both.length() > 0 {
-		c.band("both", "bad", both, "two holders for "+seconds(both.length())+map[bool]string{true: ", until the lab stops them"}[h.endless()])
-	} else {
-		neither := span{h.belief("A").to, h.belief("B").from}
-		c.band("neither", "dim", neither, "no holder for "+seconds(neither.length()))
+	ink, verdict, middle := "good", "one holder at a time", (left+right)/2
+	if both := p.overlap(); p.doubled() {
+		p.rect("both", p.x(both.from), top, p.x(both.to)-p.x(both.from), bottom-top)
+		ink, verdict, middle = "bad", "two holders for "+seconds(both.length().Milliseconds()), p.x((both.from+both.to)/2)
+	} else if p.stuck() {
+		ink, verdict = "bad", "nobody gets the lock again"
 	}
-	c.lane(h, "A", laneA, -20)
-	c.lane(h, "B", laneB, 29)
-
-	c.text("bold", 20, 264, "Balance")
-	c.text("dim", 20, 281, "100 before, 0 if right")
-	for i, d := range []struct{ id, title string }{
-		{lockAlone, "lock alone"}, {fencing, "with fencing"}, {sameKey, "with keys, same payment"}, {ownKey, "with keys, two payments"},
-	} {
-		x, verdict, class := []float64{170, 310, 450, 640}[i], "right", "good"
-		if trial.Balances[d.id] < 0 {
-			verdict, class = "overdrawn", "bad"
-		}
-		c.text("bold "+class, x, 264, fmt.Sprintf("%d, %s", trial.Balances[d.id], verdict))
-		c.text("dim", x, 281, d.title)
+	p.text("middle bold "+ink, middle, bottom+35, verdict)
+	for i, who := range workers {
+		p.lane(who, top+(float64(i)+0.7)*laneHeight)
 	}
-	return c.String() + "</svg>\n"
 }
 
-// lane draws one worker. Its write is labelled at dy from the lane.
-func (c *canvas) lane(h history, who string, y, dy float64) {
-	first, _ := h.find("A", granted)
-	grant, _ := h.find(who, granted)
-	c.text("bold", 20, y-2, "Worker "+who)
-	c.text("dim", 20, y+13, strings.TrimSuffix(fmt.Sprintf("token n%+d", grant.Token-first.Token), "+0"))
-
-	if ask, _ := h.find(who, asked); who == "B" {
-		c.bar("waiting", span{ask.at(), grant.at()}, y, 1.5)
-		if c.x(grant.at())-c.x(ask.at()) > 60 {
-			c.text("dim", c.x(ask.at())+8, y-6, "waits")
+func (p *plot) lane(who string, y float64) {
+	p.text("bold", 20, y, "Worker "+who)
+	first, _ := p.find("A", granted)
+	if grant, _ := p.find(who, granted); grant.Token != 0 {
+		step := humanize.Comma(grant.Token - first.Token)
+		p.text("dim", 20, y+15, strings.TrimSuffix(strings.Replace("token n+"+step, "+-", "-", 1), "+0"))
+	}
+	if wait, ok := p.wait(who, p.shown.to); ok {
+		p.bar("waiting", wait, y, 1)
+	}
+	belief := p.belief(who)
+	if p.has(who, granted) {
+		p.bar(strings.ToLower(who), belief, y, 10)
+	}
+	for _, e := range p.history {
+		if e.Who == who && e.What == renewed && e.At > p.shown.from {
+			p.line("renewal", p.x(e.At), y-10, y+10)
 		}
 	}
-	c.bar(strings.ToLower(who), h.belief(who), y, 11)
-	if from, ok := h.find(who, frozen); ok {
-		to, _ := h.find(who, thawed)
-		c.bar("frozen", span{from.at(), to.at()}, y, 11)
-		c.text("", c.x(from.at())+8, y+4, "frozen, past its last check")
+	if pause, ok := p.pause(who); ok {
+		p.bar("frozen", span{pause.from + p.shown.length()/100, pause.to}, y, 10)
+		p.text("", p.x(pause.from)+14, y+4, "paused")
+		belief.to = max(belief.to, pause.to)
 	}
-	for _, e := range h {
-		if e.Who == who && e.What == renewed {
-			c.line("renewal", c.x(e.at()), y-11, y+11)
+	for _, ending := range []struct {
+		what  action
+		label string
+	}{{told, "told: lost"}, {killed, "dies"}, {released, "releases"}} {
+		if p.has(who, ending.what) {
+			p.text("", p.x(belief.to)+11, y+4, ending.label)
+			break
 		}
 	}
-	if h.has(who, told) {
-		c.text("", c.x(h.belief(who).to)+11, y+4, "told: lost"+map[bool]string{false: ", so writes nothing"}[h.has(who, wrote)])
-	}
-	if write, ok := h.find(who, wrote); ok {
-		x, label, class := c.x(write.at()), "debits 100", ""
-		if slices.Contains(strings.Fields(write.Note), fencing) {
-			label, class = "debits 100: fencing refuses it", "bold"
+	if write, ok := p.find(who, wrote); ok {
+		label := "pays"
+		if p.has(who, refused) {
+			label = "pays; fence.Tx refuses"
 		}
-		fmt.Fprintf(c, `<circle class="write" cx="%.1f" cy="%.1f" r="6"/>`+"\n", x, y)
-		if x > right-100 {
-			class += " end"
-		}
-		c.text(class, x, y+dy, label)
+		p.dot("write", p.x(write.At), y, 6)
+		p.text("middle", p.x(write.At), y-15, label)
 	}
 }
 
-// band shades a stretch of time across both lanes, and names it below the axis.
-func (c *canvas) band(class, ink string, s span, label string) {
-	c.rect(class, c.x(s.from), top, c.x(s.to)-c.x(s.from), bottom-top)
-	c.text("middle bold "+ink, c.x((s.from+s.to)/2), bottom+33, label)
+func (p *plot) x(at time.Duration) float64 {
+	return left + (right-left)*float64(max(at, p.shown.from)-p.shown.from)/float64(p.shown.length())
 }
 
-func (c *canvas) x(at time.Duration) float64 {
-	return left + (right-left)*float64(at-c.shown.from)/float64(c.shown.length())
-}
-
-func (c *canvas) bar(class string, s span, y, half float64) {
-	c.rect(class, c.x(s.from), y-half, max(c.x(s.to)-c.x(s.from), 2), 2*half)
-}
-
-func (c *canvas) rect(class string, x, y, width, height float64) {
-	fmt.Fprintf(c, `<rect class=%q x="%.1f" y="%.1f" width="%.1f" height="%.1f" rx="3"/>`+"\n", class, x, y, width, height)
-}
-
-func (c *canvas) line(class string, x, from, to float64) {
-	fmt.Fprintf(c, `<path class=%q d="M%.1f %.1fV%.1f"/>`+"\n", class, x, from, to)
-}
-
-func (c *canvas) text(class string, x, y float64, s string) {
-	fmt.Fprintf(c, `<text class=%q x="%.1f" y="%.1f">%s</text>`+"\n", class, x, y, html.EscapeString(s))
+func (p *plot) bar(class string, s span, y, half float64) {
+	p.rect(class, p.x(s.from), y-half, max(p.x(s.to)-p.x(s.from), 4), 2*half)
 }

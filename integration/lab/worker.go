@@ -1,37 +1,57 @@
 package lab
 
 import (
-	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log"
 	"net"
 	"os"
-	"strings"
 	"sync"
 	"time"
 
+	"github.com/redis/go-redis/v9/logging"
 	"golang.org/x/sys/unix"
 
 	"github.com/dlock/dlock"
-	_ "github.com/dlock/dlock/backend/all" // every set-up's backend
 )
 
-const jobVariable = "DLOCK_LAB_JOB"
+const workerVariable = "DLOCK_LAB_WORKER"
 
-// glance is how often a worker asks its lease whether it still holds.
-const glance = 10 * time.Millisecond
+// prober is the worker that measures availability.
+const prober = "P"
 
-// A job is all that a worker knows.
-type job struct {
-	Worker, URL, Ledger, Name string
+const (
+	// glance is how often a holder asks its library whether it still holds.
+	glance = 10 * time.Millisecond
+	// probeEvery is the prober's rest after each lock, and so the least gap that it can show.
+	probeEvery = 100 * time.Millisecond
+)
+
+// A briefing is the first thing that a worker reads. Orders follow it.
+type briefing struct {
+	Who, Ledger string
 	// Routes maps each server's addresses to this worker's proxy for it.
 	Routes map[string]string
+	Tasks  []task
 }
 
-// A step is a point in the worker's program where it waits for the lab.
-type step byte
+// A task is a worker's part in one trial. It has a client of its own.
+type task struct {
+	Column, Name string
+	Target       target
+	// Delay comes before the client opens, so that the trials renew at different moments.
+	Delay time.Duration
+}
+
+// An order lets a task run up to and including a step.
+type order struct {
+	Task int
+	Step step
+}
+
+type step int
 
 const (
 	stepLock step = iota + 1
@@ -40,133 +60,202 @@ const (
 	stepUnlock
 )
 
+// A report is an event of one task.
+type report struct {
+	Task     int
+	Event    event
+	Declares dlock.Guarantees
+}
+
 // ServeWorker does a worker's job and exits, if the lab started this process.
 // A program that calls [Run] must call it first.
 func ServeWorker() {
-	encoded := os.Getenv(jobVariable)
-	if encoded == "" {
+	if os.Getenv(workerVariable) == "" {
 		return
 	}
-	w := &worker{steps: make(chan step, 16)}
-	if err := json.Unmarshal([]byte(encoded), &w.job); err != nil {
-		log.Fatal(err)
+	logging.Disable()
+	log.Fatal(serve(json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)))
+}
+
+// serve returns when the lab is gone.
+func serve(in *json.Decoder, out *json.Encoder) error {
+	w := &worker{out: out}
+	err := in.Decode(&w.briefing)
+	if err == nil {
+		w.books, err = openLedger(w.Ledger)
 	}
-	go w.obey()
-	if err := w.work(context.Background()); err != nil {
-		log.Fatal(err)
+	if err != nil {
+		return err
 	}
-	select {} // the client goes on releasing until the lab ends the process
+	var parts []*part
+	for i, t := range w.Tasks {
+		p := &part{worker: w, task: t, index: i, steps: make(chan step, 16)}
+		parts = append(parts, p)
+		go func() {
+			if err := p.play(context.Background()); err != nil {
+				log.Fatalf("%s: %v", t.Column, err)
+			}
+		}()
+	}
+	for {
+		var o order
+		if err := in.Decode(&o); err != nil {
+			return err
+		}
+		parts[o.Task].steps <- o.Step
+	}
 }
 
 type worker struct {
-	job
-	steps   chan step
-	allowed step
-	out     sync.Mutex
+	briefing
+	books *ledger
+
+	mu  sync.Mutex
+	out *json.Encoder
 }
 
-// work is what a careful application does: lock, read, check the lease, write.
-func (w *worker) work(ctx context.Context) error {
-	client, err := dlock.Open(ctx, w.URL, dlock.WithDialer(w.dial))
-	if err != nil {
-		return err
-	}
-	// A first lock shows that the set-up works, and waits out a restart guard.
-	warm, err := client.Mutex(w.Name + w.Worker).Lock(ctx)
-	if err != nil {
-		return err
-	}
-	if err := warm.Unlock(); err != nil {
-		return err
-	}
-	books := dialLedger(w.Ledger)
-	w.emit(Event{Micros: now(), What: ready, Declares: client.Guarantees()})
+// A part is a task in progress.
+type part struct {
+	*worker
+	task
+	index    int
+	steps    chan step
+	allowed  step
+	declares dlock.Guarantees
+}
 
-	w.await(stepLock)
-	w.emit(Event{Micros: now(), What: asked})
-	held, err := client.Mutex(w.Name).Lock(ctx)
+// play leaves its client open, to go on releasing until the lab ends the process.
+func (p *part) play(ctx context.Context) error {
+	time.Sleep(p.Delay)
+	c := columnByID(p.Column)
+	p.Target.dial = p.dial
+	l, err := c.open(&p.Target)
 	if err != nil {
 		return err
 	}
-	w.emit(Event{Micros: now(), What: granted, Token: held.Token()})
-	stopWatching := w.watch(held)
-
-	covered, err := books.read(ctx, w.Name, held.Token())
+	// A first lock shows that the set-up works, and waits out a restart guard. A uses
+	// the trial's name, because ZooKeeper needs more round trips for a new one.
+	first := p.Name + p.Who
+	if p.Who == "A" && c.role == setup {
+		first = p.Name
+	}
+	h, err := l.lock(ctx, first)
 	if err != nil {
 		return err
 	}
-	w.emit(Event{Micros: now(), What: read})
+	h.unlock()
+	if l.client != nil {
+		p.declares = l.client.Guarantees()
+	}
+	p.emit(event{At: now(), What: ready})
+	if p.Who == prober {
+		p.probe(ctx, l)
+	}
+	return p.work(ctx, l, c.defences())
+}
 
-	w.await(stepCheck)
-	if at := now(); held.Err() == nil && len(covered) > 0 {
-		w.emit(Event{Micros: at, What: checked})
-		w.await(stepWrite)
-		at = now()
-		refused, err := books.debit(ctx, w.Name, covered, held.Token(), w.Worker)
-		if err != nil {
+// work is what a careful application does: lock, read, check the lock, write.
+func (p *part) work(ctx context.Context, l locker, defences []defence) error {
+	p.await(stepLock)
+	p.emit(event{At: now(), What: asked})
+	h, err := l.lock(ctx, p.Name)
+	if errors.Is(err, errReplayed) {
+		p.emit(event{At: now(), What: replayed})
+		return nil
+	} else if err != nil {
+		return err
+	}
+	grant := event{At: now(), What: granted}
+	if h.lease != nil {
+		grant.Token = h.lease.Token()
+	}
+	p.emit(grant)
+	stopWatching := watch(h, p.emit)
+
+	v := &visit{ledger: p.books, invoice: p.Name, lease: h.lease}
+	if err := v.read(ctx, defences); err != nil {
+		return err
+	}
+	p.emit(event{At: now(), What: read})
+
+	p.await(stepCheck)
+	outcome := event{At: now(), What: declined}
+	if h.held() && len(v.due) > 0 {
+		p.emit(event{At: outcome.At, What: checked})
+		p.await(stepWrite)
+		outcome = event{At: now(), What: wrote}
+		if err := v.pay(ctx); err != nil {
 			return err
 		}
-		w.emit(Event{Micros: at, What: wrote, Note: strings.Join(refused, " ")})
-	} else {
-		w.emit(Event{Micros: at, What: declined})
 	}
+	if v.stale {
+		p.emit(event{At: now(), What: refused})
+	}
+	p.emit(outcome)
 
-	w.await(stepUnlock)
+	p.await(stepUnlock)
 	stopWatching()
-	_ = held.Unlock() // the watch has reported any loss
-	w.emit(Event{Micros: now(), What: done})
+	p.emit(event{At: now(), What: released})
+	h.unlock()
 	return nil
 }
 
-// watch reports renewals, and the last instant at which the lease said that it
+// watch reports renewals, and the last instant at which the library said that the lock
 // was held. It reads the clock before it asks, so a stall cannot stretch a belief.
-func (w *worker) watch(held *dlock.Lease) (stop func()) {
+func watch(h *hold, emit func(event)) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
-	var wg sync.WaitGroup
-	last, until := now(), held.ValidUntil()
-	wg.Go(func() {
-		lost := poll(ctx, func() bool {
-			at := now()
-			if held.Err() != nil {
-				return true
+	var watching sync.WaitGroup
+	last, until := now(), time.Time{}
+	if h.lease != nil {
+		until = h.lease.ValidUntil()
+	}
+	watching.Go(func() {
+		for at := now(); h.held(); at = now() {
+			if last = at; ctx.Err() != nil {
+				emit(event{At: last, What: believed})
+				return
 			}
-			last = at
-			if next := held.ValidUntil(); next.After(until) {
-				until = next
-				w.emit(Event{Micros: at, What: renewed})
+			if h.lease != nil && h.lease.ValidUntil().Sub(until) > time.Second {
+				until = h.lease.ValidUntil()
+				emit(event{At: at, What: renewed})
 			}
-			return false
-		})
-		w.emit(Event{Micros: last, What: believed})
-		if lost {
-			w.emit(Event{Micros: now(), What: told})
+			sleep(ctx, glance-now()%glance) // on the beat, so that one wake-up serves all holds
 		}
+		emit(event{At: last, What: believed})
+		emit(event{At: now(), What: told})
 	})
-	return func() { cancel(); wg.Wait() }
+	return func() { cancel(); watching.Wait() }
 }
 
-// obey passes on the lab's steps, and ends the process when the lab is gone.
-func (w *worker) obey() {
-	for in := bufio.NewReader(os.Stdin); ; {
-		b, err := in.ReadByte()
-		if err != nil {
-			log.Fatal("the lab is gone")
-		}
-		w.steps <- step(b)
+// probe locks free names until the process ends. An attempt that hangs is left
+// running beside the next, so that the lab's patience is not what gets measured.
+func (p *part) probe(ctx context.Context, l locker) {
+	for i := 0; ; i++ {
+		attempt, end := context.WithTimeout(ctx, 2*p.Target.Lease)
+		go func() {
+			defer end()
+			if h, err := l.lock(attempt, fmt.Sprint(p.Name, "-", i)); err == nil {
+				p.emit(event{At: now(), What: granted})
+				end()
+				h.unlock()
+			}
+		}()
+		sleep(attempt, 4*probeEvery)
+		time.Sleep(probeEvery)
 	}
 }
 
-func (w *worker) await(s step) {
-	for w.allowed < s {
-		w.allowed = <-w.steps
+func (p *part) await(s step) {
+	for p.allowed < s {
+		p.allowed = <-p.steps
 	}
 }
 
-func (w *worker) emit(e Event) {
-	e.Who = w.Worker
-	w.out.Lock()
-	err := json.NewEncoder(os.Stdout).Encode(e)
-	w.out.Unlock()
+func (p *part) emit(e event) {
+	e.Who = p.Who
+	p.mu.Lock()
+	err := p.out.Encode(report{p.index, e, p.declares})
+	p.mu.Unlock()
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -180,9 +269,17 @@ func (w *worker) dial(ctx context.Context, network, addr string) (net.Conn, erro
 	return new(net.Dialer).DialContext(ctx, network, proxy)
 }
 
-// now reads the monotonic clock that all processes share, in microseconds.
-func now() int64 {
+// now reads the monotonic clock that all processes share.
+func now() time.Duration {
 	var ts unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &ts) // fails only for an unknown clock
-	return ts.Nano() / 1000
+	return time.Duration(ts.Nano())
+}
+
+// sleep ends early with ctx.
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
 }

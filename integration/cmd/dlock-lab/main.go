@@ -1,6 +1,9 @@
-// Command dlock-lab injects faults into real lock servers, and rewrites the
-// tables and pictures of docs/choosing.md from what it saw. Run it in the
-// integration module. It replaces the cells that it measures, and keeps the rest.
+// Command dlock-lab injects faults into real lock servers, and rewrites the tables
+// and pictures of docs/choosing.md and docs/lab from what it saw. Run it in the
+// integration module.
+//
+// With -setup or -fault it replaces those cells, and keeps the rest. With neither it
+// runs everything, or finishes a run of the same commit that was cut short.
 package main
 
 import (
@@ -9,9 +12,13 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"strings"
 	"syscall"
+
+	"github.com/redis/go-redis/v9/logging"
 
 	"github.com/dlock/dlock/integration/lab"
 	"github.com/dlock/dlock/integration/testbed"
@@ -19,13 +26,15 @@ import (
 
 func main() {
 	lab.ServeWorker()
+	logging.Disable() // every fault would fill the screen
 
 	setups, faults := lab.IDs()
-	plan := lab.Plan{Progress: os.Stdout}
+	plan := lab.Plan{Progress: os.Stdout, Save: func(r *lab.Results) error { return r.Save(lab.ResultsFile) }}
 	flag.StringVar(&plan.Setups, "setup", "", "only these `set-ups`: "+strings.Join(setups, ","))
 	flag.StringVar(&plan.Faults, "fault", "", "only these `faults`: "+strings.Join(faults, ","))
-	flag.IntVar(&plan.Trials, "trials", 5, "trials in each cell")
-	flag.IntVar(&plan.Parallel, "parallel", 12, "cells at a time")
+	flag.IntVar(&plan.Injections, "injections", lab.Injections, "how often to stage each cell's fault")
+	flag.IntVar(&plan.Trials, "trials", lab.Trials, "trials in each injection")
+	flag.IntVar(&plan.Parallel, "parallel", 12, "sets of servers at a time")
 	render := flag.Bool("render", false, "measure nothing, and only rewrite the docs from "+lab.ResultsFile)
 	flag.Parse()
 
@@ -52,32 +61,43 @@ func run(plan lab.Plan, renderOnly bool) error {
 	if !renderOnly {
 		err = measure(plan, results)
 	}
-	return errors.Join(err, publish(results), results.Check())
+	if errors.Is(err, context.Canceled) {
+		return errors.New("interrupted: the finished cells are kept, and a full run resumes after them")
+	}
+	return errors.Join(err, publish(results), results.Check(), results.Audit(), results.CheckClaims("."))
 }
 
-func measure(plan lab.Plan, results *lab.Results) error {
+func measure(plan lab.Plan, results *lab.Results) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
+	if plan.Commit, err = commit(ctx); err != nil {
+		return fmt.Errorf("ask git for the commit: %w", err)
+	}
 	if err := testbed.Prepare(ctx, os.Stdout); err != nil {
 		return err
 	}
-	err := lab.Run(ctx, plan, results)
-	if ctx.Err() != nil {
-		return errors.New("interrupted; the finished cells are kept")
+	return lab.Run(ctx, plan, results)
+}
+
+// commit names the last one that changed more than the docs, which the lab itself rewrites.
+func commit(ctx context.Context) (string, error) {
+	code := []string{"--", ":!docs", ":!*.md"}
+	hash, err := exec.CommandContext(ctx, "git", append([]string{"log", "-1", "--format=%h"}, code...)...).Output()
+	changes, errStatus := exec.CommandContext(ctx, "git", append([]string{"status", "--porcelain"}, code...)...).Output()
+	name := strings.TrimSpace(string(hash))
+	if len(changes) > 0 {
+		name += "+changes"
 	}
-	return err
+	return name, errors.Join(err, errStatus)
 }
 
 func publish(results *lab.Results) error {
-	if err := results.Save(lab.ResultsFile); err != nil {
-		return err
-	}
 	files, err := results.Docs(".")
 	if err != nil {
 		return err
 	}
 	for path, content := range files {
-		if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644)); err != nil {
 			return err
 		}
 	}

@@ -1,0 +1,136 @@
+package lab
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dlock/dlock/integration/testbed"
+)
+
+// A rig is one way to run the lock's servers.
+type rig struct {
+	id       string
+	settings string // as the docs give them
+	spec     testbed.Spec
+}
+
+// threeSites are about as far apart as Virginia, Ohio and Oregon.
+var threeSites = [][]time.Duration{
+	{0, 12 * time.Millisecond, 65 * time.Millisecond},
+	{12 * time.Millisecond, 0, 50 * time.Millisecond},
+	{65 * time.Millisecond, 50 * time.Millisecond, 0},
+}
+
+const (
+	noDisk     = "no persistence, `maxmemory-policy noeviction`"
+	syncAlways = "`appendonly yes`, `appendfsync always`, `maxmemory-policy noeviction`"
+	compacting = "--auto-compaction-retention=1h"
+	// The testbed reaps sooner than this default, and a name's first lock takes more round trips.
+	slowReaper = "-Dznode.container.checkIntervalMs=60000"
+)
+
+var (
+	oneRedis      = &rig{"redis", noDisk, testbed.Spec{Kind: testbed.Redis}}
+	everysecRedis = &rig{"redis-everysec", "`appendonly yes`, `appendfsync everysec`",
+		testbed.Spec{Kind: testbed.Redis, Config: []string{"appendonly yes", "appendfsync everysec"}}}
+	fsyncRedis = &rig{"redis-fsync", syncAlways, testbed.Spec{Kind: testbed.Redis, Fsync: true}}
+	sentinel   = &rig{"sentinel", syncAlways, testbed.Spec{Kind: testbed.Sentinel, Fsync: true}}
+	cluster    = &rig{"cluster", syncAlways,
+		testbed.Spec{Kind: testbed.Cluster, Nodes: 6, Fsync: true, Config: []string{"cluster-node-timeout 1000"}}}
+	redLock   = &rig{"redlock", noDisk, testbed.Spec{Kind: testbed.RedLock}}
+	etcd      = &rig{"etcd", "`" + compacting + "`", testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Tick: 100 * time.Millisecond, Args: []string{compacting}}}
+	zooKeeper = &rig{"zookeeper", "`conf` in `4lw.commands.whitelist`", testbed.Spec{Kind: testbed.ZooKeeper, Nodes: 3, Args: []string{slowReaper}}}
+
+	farRedLock, farEtcd, farZooKeeper = redLock.spread(), etcd.spread(), zooKeeper.spread()
+
+	rigs = []*rig{zooKeeper, oneRedis, sentinel, etcd, redLock, farZooKeeper, everysecRedis, cluster, farEtcd, farRedLock, fsyncRedis}
+)
+
+func (r rig) spread() *rig {
+	r.id, r.spec.Sites = r.id+"-sites", threeSites
+	return &r
+}
+
+func (r *rig) is(kinds ...testbed.Kind) bool { return slices.Contains(kinds, r.spec.Kind) }
+
+func (r *rig) consensus() bool { return r.is(testbed.Etcd, testbed.ZooKeeper) }
+
+// failsOver means that the servers have a leader, and can replace it.
+func (r *rig) failsOver() bool { return !r.is(testbed.Redis, testbed.RedLock) }
+
+// A column is one library on one rig.
+type column struct {
+	id, title string
+	rig       *rig
+	role      role
+	open      func(*target) (locker, error)
+	// param goes into dlock's URL, with the lease in the place of TTL.
+	param string
+	// versus is the set-up that a peer or a recipe is to be compared with.
+	versus string
+	// only lists the faults of a control.
+	only []string
+}
+
+type role int
+
+const (
+	setup   role = iota // dlock's Mutex
+	peer                // another library
+	recipe              // once.Do
+	control             // a lock that is known to be wrong
+)
+
+const (
+	restartGuard = "restart_guard=TTL"
+	oneReplica   = "min_replicas=1"
+	bothReplicas = "min_replicas=2"
+)
+
+var columns = []*column{
+	{id: "redis", title: "One Redis", rig: oneRedis, open: openMutex},
+	{id: "redis-guard", title: "Redis + guard", rig: oneRedis, open: openMutex, param: restartGuard},
+	{id: "redis-everysec", title: "Redis + everysec", rig: everysecRedis, open: openMutex},
+	{id: "redis-fsync", title: "Redis + fsync", rig: fsyncRedis, open: openMutex},
+	{id: "sentinel", title: "Sentinel", rig: sentinel, open: openMutex},
+	{id: "sentinel-one", title: "Sentinel + 1 ack", rig: sentinel, open: openMutex, param: oneReplica},
+	{id: "sentinel-all", title: "Sentinel + 2 acks", rig: sentinel, open: openMutex, param: bothReplicas},
+	{id: "cluster", title: "Cluster", rig: cluster, open: openMutex},
+	{id: "redlock", title: "RedLock", rig: redLock, open: openMutex},
+	{id: "redlock-guard", title: "RedLock + guard", rig: redLock, open: openMutex, param: restartGuard},
+	{id: "etcd", title: "etcd", rig: etcd, open: openMutex},
+	{id: "zookeeper", title: "ZooKeeper", rig: zooKeeper, open: openMutex},
+	{id: "redlock-sites", title: "RedLock + guard, 3 sites", rig: farRedLock, open: openMutex, param: restartGuard},
+	{id: "etcd-sites", title: "etcd, 3 sites", rig: farEtcd, open: openMutex},
+	{id: "zookeeper-sites", title: "ZooKeeper, 3 sites", rig: farZooKeeper, open: openMutex},
+
+	{id: "redislock", title: "redislock on one Redis", rig: oneRedis, role: peer, open: openRedislock, versus: "redis"},
+	{id: "redislock-sentinel", title: "redislock on Sentinel", rig: sentinel, role: peer, open: openRedislock, versus: "sentinel"},
+	{id: "redsync", title: "redsync", rig: redLock, role: peer, open: openRedsync, versus: "redlock"},
+	{id: "concurrency", title: "concurrency.Mutex", rig: etcd, role: peer, open: openConcurrency, versus: "etcd"},
+	{id: "zk-lock", title: "zk.Lock", rig: zooKeeper, role: peer, open: openZKLock, versus: "zookeeper"},
+
+	{id: "once-redis", title: "once.Do on one Redis", rig: oneRedis, role: recipe, open: openOnce, versus: "redis"},
+	{id: "once-etcd", title: "once.Do on etcd", rig: etcd, role: recipe, open: openOnce, versus: "etcd"},
+
+	{id: "no-expiry", title: "SETNX with no expiry", rig: oneRedis, role: control, open: bareSetNX.open, only: []string{"killed"}},
+	{id: "fixed-lease", title: "A fixed lease", rig: oneRedis, role: control, open: fixedLease.open, only: []string{"none", "cut", "delayed"}},
+}
+
+func columnsOf(r role) []*column {
+	return slices.DeleteFunc(slices.Clone(columns), func(c *column) bool { return c.role != r })
+}
+
+// columnByID panics on an ID that is not in the table.
+func columnByID(id string) *column {
+	return columns[slices.IndexFunc(columns, func(c *column) bool { return c.id == id })]
+}
+
+func (c *column) params(lease time.Duration) string {
+	return strings.ReplaceAll(c.param, "TTL", lease.String())
+}
+
+func (c *column) target(bed *testbed.Setup, lease time.Duration) target {
+	return target{URL: bed.URL("ttl="+lease.String(), c.params(lease)), Kind: bed.Spec.Kind, Addrs: bed.Addrs(), Lease: lease}
+}

@@ -1,0 +1,69 @@
+package lab
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+)
+
+// spectrum draws what each set-up survives beside what it costs, the quickest first.
+// It leaves out the faults that every set-up promises to survive.
+func (r *Results) spectrum() string {
+	const top, row, square, squares, bars, decade = 190.0, 24.0, 24.0, 200.0, 560.0, 50.0
+	setups := columnsOf(setup)
+	slices.SortStableFunc(setups, func(a, b *column) int { return cmp.Compare(r.Costs[a.id].Median, r.Costs[b.id].Median) })
+	telling := slices.DeleteFunc(slices.Clone(faults), func(f *fault) bool { return f.covered == 0 })
+	bottom := top + row*float64(len(setups))
+
+	c := newCanvas("What each set-up survives, and what it costs", bottom+66)
+	for i, f := range telling {
+		c.slanted(squares+square*float64(i)+12, top-6, f.title)
+	}
+	c.text("end", canvasWidth-20, top-8, "Lock and unlock, log scale")
+	for i, s := range setups {
+		y := top + row*float64(i)
+		c.text("", 20, y+15, s.title)
+		for n, f := range telling {
+			c.square(squares+square*float64(n), y, r.Cells[key(s, f)])
+		}
+		median := r.Costs[s.id].Median
+		length := decade * math.Log10(max(float64(median)/50, 1.2))
+		c.rect("a", bars, y+4, length, 12)
+		c.text("", bars+length+6, y+15, millis(median))
+	}
+	x := 20.0
+	for _, k := range []struct {
+		tally Tally
+		label string
+	}{
+		{Tally{Trials: 1}, "one holder"}, {Tally{Trials: 1, Stuck: 1}, "one holder, then no lock"}, {Tally{Trials: 1, Doubled: 1}, "two holders"},
+		{Tally{Trials: 1, Fell: 1}, "one holder, but a token fell"},
+	} {
+		c.square(x, bottom+12, Cell{Injections: []Tally{k.tally}})
+		c.text("", x+26, bottom+27, k.label)
+		x += 50 + 6.5*float64(len(k.label))
+	}
+	c.text("dim", 20, bottom+52, fmt.Sprint("An empty place does not apply, and ? was not tested. ", r.Machine, "."))
+	return c.finish()
+}
+
+// square gives each outcome a sign as well as a colour.
+func (c *canvas) square(x, y float64, cell Cell) {
+	class, sign := "safe", "✓"
+	switch t := cell.Total(); {
+	case cell.Untested != "":
+		c.text("dim middle", x+10, y+15, "?")
+		return
+	case t.Trials == 0:
+		return
+	case t.Doubled > 0:
+		class, sign = "unsafe", "✕"
+	case t.Fell > 0:
+		class, sign = "c", "↓"
+	case t.Stuck > 0:
+		class, sign = "stuck", "z"
+	}
+	c.rect(class, x, y, 20, 20)
+	c.text("mark", x+10, y+15, sign)
+}
