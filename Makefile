@@ -71,8 +71,8 @@ stress: prepare ## Run the fault cases 20 times, with every core kept busy
 soak: prepare ## Run random work under random faults for 10 minutes
 	cd integration && DLOCK_SOAK=10m $(GO_TEST) -v -run '^TestSoak$$' .
 
-lab: prepare ## Run the fault lab, and rewrite its pages
-	go -C integration run ./cmd/dlock-lab
+lab: ## Run the fault lab, or SETUP=etcd FAULT=frozen, and rewrite its pages
+	go -C integration run ./cmd/dlock-lab -setup '$(SETUP)' -fault '$(FAULT)'
 
 bench: prepare ## Run the benchmarks, and rewrite their page
 	cd bench && go run . -json results.json -docs ../docs/performance.md
