@@ -12,28 +12,23 @@ import (
 func init() { lab.ServeWorker() }
 
 func TestLab(t *testing.T) {
-	for _, tc := range []struct {
-		setup, fault string
-		doubled      int
-	}{
-		{"redis", "restart", 1},
-		{"redis-guard", "restart", 0},
-		{"etcd", "frozen", 1},
-	} {
-		cell := tc.setup + "/" + tc.fault
-		t.Run(cell, func(t *testing.T) {
-			t.Parallel()
-			results := lab.NewResults()
-			plan := lab.Plan{Setups: tc.setup, Faults: tc.fault, Trials: 1, Parallel: 1, Progress: io.Discard}
-			testbed.Check(t, lab.Run(t.Context(), plan, results))
+	t.Parallel()
+	results := lab.NewResults()
+	plan := lab.Plan{Setups: "redis,once-redis", Faults: "killed,frozen", Injections: 1, Trials: 1, Parallel: 2, Progress: io.Discard}
+	testbed.Check(t, lab.Run(t.Context(), plan, results))
 
-			if err := results.Check(); err != nil {
-				t.Error(err)
-			}
-			c := results.Cells[cell]
-			if len(c.Trials) != 1 || c.Doubled() != tc.doubled || c.Overdrawn("lock") != tc.doubled {
-				t.Errorf("want one trial, in which two holders overdraw the account %d times; got %+v", tc.doubled, c)
-			}
-		})
+	if err := results.Check(); err != nil {
+		t.Error(err)
+	}
+	for cell, want := range map[string]struct{ doubled, lockAlone, onceDo int }{
+		"redis/killed":      {0, 0, 0},
+		"once-redis/killed": {0, 0, 1},
+		"redis/frozen":      {1, 1, 0},
+		"once-redis/frozen": {1, 0, 1},
+	} {
+		got := results.Cells[cell].Total()
+		if got.Trials != 1 || got.Doubled != want.doubled || got.PaidTwice["lock"] != want.lockAlone || got.PaidTwice["once.Do"] != want.onceDo {
+			t.Errorf("%s: got %+v, want one trial with %+v", cell, got, want)
+		}
 	}
 }

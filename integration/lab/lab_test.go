@@ -1,14 +1,20 @@
 package lab
 
 import (
+	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"reflect"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
 	"github.com/dlock/dlock"
+	"github.com/dlock/dlock/backend"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -24,6 +30,13 @@ func published(t *testing.T) *Results {
 	return r
 }
 
+func wantError(t *testing.T, err error, want string) {
+	t.Helper()
+	if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+		t.Errorf("got %v, want %q", err, want)
+	}
+}
+
 func TestDocsMatchResults(t *testing.T) {
 	files, err := published(t).Docs(root)
 	if err != nil {
@@ -34,103 +47,181 @@ func TestDocsMatchResults(t *testing.T) {
 			t.Errorf("%s does not match %s: run `go -C integration run ./cmd/dlock-lab -render`", path, ResultsFile)
 		}
 	}
+	err = fs.WalkDir(os.DirFS(root), "docs/lab", func(path string, d fs.DirEntry, err error) error {
+		if _, ours := files[path]; err == nil && !d.IsDir() && !ours && path != ResultsFile {
+			t.Errorf("the lab does not write %s", path)
+		}
+		return err
+	})
+	wantError(t, err, "")
 }
 
-func TestPublishedResultsAreWholeAndSound(t *testing.T) {
+func TestPublishedResults(t *testing.T) {
 	r := published(t)
-	if err := r.Check(); err != nil {
-		t.Error(err)
-	}
-	for _, s := range setups {
-		if r.Costs[s.id].MedianMicros == 0 {
-			t.Errorf("%s has no latency", s.id)
-		}
-		for _, f := range faults {
-			if c := r.Cells[key(s, f)]; len(c.Trials) < 5 && c.NotInjected == "" && f.meaningless(s) == "" {
-				t.Errorf("%s has %d trials, and no reason", key(s, f), len(c.Trials))
-			}
+	t.Run("keep every promise", func(t *testing.T) { wantError(t, r.Check(), "") })
+	t.Run("are whole, and back every guarantee", func(t *testing.T) { wantError(t, r.Audit(), "") })
+	t.Run("bear out the prose", func(t *testing.T) { wantError(t, r.CheckClaims(root), "") })
+}
+
+// A flag that the library gains must get a row, even before any set-up declares it.
+func TestEveryGuaranteeHasARow(t *testing.T) {
+	for flag := dlock.FIFO << 1; flag.String() != "unknown"; flag <<= 1 { // FIFO is among the costs
+		if !slices.ContainsFunc(faults, func(f *fault) bool { return f.covered == flag }) {
+			t.Errorf("no fault tests %v", flag)
 		}
 	}
 }
 
-func event(ms int64, who string, what action) Event {
-	e := Event{Micros: ms * 1000, Who: who, What: what}
-	if what == granted {
-		e.Token = 10_000 + ms
+func TestAnswersAreURLs(t *testing.T) {
+	for _, a := range answers {
+		if u, err := backend.ParseURL(a.fullURL()); err != nil || u.Require != a.require {
+			t.Errorf("%s does not require %v: %v", a.fullURL(), a.require, err)
+		}
 	}
-	return e
 }
 
-var (
-	handedOver = history{event(-900, "A", granted), event(5000, "A", believed), event(5002, "B", granted), event(5003, "B", believed)}
-	overlapped = history{event(-900, "A", granted), event(300, "B", granted), event(1300, "A", believed), event(1305, "A", told), event(1400, "B", believed)}
-	neverBack  = history{event(-900, "A", granted), event(3600, "A", believed), event(3605, "A", told)}
-)
+func parse(t *testing.T, text string) (h history) {
+	t.Helper()
+	if err := h.UnmarshalText([]byte(text)); err != nil {
+		t.Fatal(err)
+	}
+	if again, _ := h.MarshalText(); string(again) != text {
+		t.Errorf("%q was written back as %q", text, again)
+	}
+	return h
+}
 
-func TestHistory(t *testing.T) {
+func TestTally(t *testing.T) {
 	for name, tc := range map[string]struct {
-		history
-		overlapMillis, outageMillis int64
-		endless                     bool
+		events string
+		want   Tally
 	}{
-		"handed over": {handedOver, 0, 2, false},
-		"overlapped":  {overlapped, 1000, 300, false},
-		"told first":  {append(history{event(4000, "B", granted), event(4100, "B", believed)}, neverBack...), 0, 4000, false},
-		"never told":  {history{event(-900, "A", granted), event(2000, "B", granted), event(7000, "A", believed), event(7001, "B", believed)}, 5000, 0, true},
-		"grant late":  {history{event(4000, "B", granted), event(9000, "B", believed), event(9001, "A", granted)}, 0, 4000, false},
-		"frozen past its check": {history{
-			event(-900, "A", granted), event(1, "A", checked), event(2, "A", believed), event(4000, "B", granted),
-			event(5000, "A", wrote), event(5001, "A", told), event(5100, "B", believed),
-		}, 1000, 4000, false},
+		"handed over": {"-900 A granted 1,5000 A believed,5002 B granted 2,5003 B believed", Tally{Kept: 1}},
+		"told first":  {"-900 A granted 1,3600 A believed,3605 A told,4000 B granted 2,4100 B believed", Tally{}},
+		"told late":   {"-900 A granted 1,300 B granted 2,1300 A believed,1305 A told,1400 B believed", Tally{Doubled: 1, Overlap: 1000}},
+		"never told":  {"-900 A granted,2000 B granted,7000 A believed,7001 B believed", Tally{Doubled: 1, Endless: 1, Overlap: 5000}},
+		"grant late":  {"4000 B granted 1,9000 B believed,9001 A granted 2,9002 A believed", Tally{}},
+		"never back":  {"-900 A granted 1,3600 A believed,3605 A told", Tally{Stuck: 1}},
+		"replayed":    {"-900 A granted 1,5000 A believed,5002 B replayed", Tally{Kept: 1}},
+		"killed":      {"-900 A granted 1,0 A killed,4000 B granted 2,4500 B believed", Tally{}},
+		"a third":     {"0 A granted,1 A believed,2000 B granted,2600 C granted,3200 B believed,3800 C believed", Tally{Doubled: 1, Endless: 1, Overlap: 600}},
+		"token fell":  {"-900 A granted 9,100 A believed,101 A told,200 B granted 2,210 B refused,300 B believed", Tally{Fell: 1, FellBy: 7, Wronged: 1}},
+		"same token":  {"-900 A granted 9,100 A believed,101 A told,200 B granted 9,300 B believed", Tally{Fell: 1}},
+		"frozen past its check": {
+			"-900 A granted 1,1 A checked,2 A believed,4000 B granted 2,5000 A wrote,5001 A refused,5001 A told,5100 B believed",
+			Tally{Doubled: 1, Overlap: 1000},
+		},
 	} {
-		if got := tc.overlap().length(); got.Milliseconds() != tc.overlapMillis {
-			t.Errorf("%s: overlap is %v", name, got)
-		}
-		if got := tc.outage(); got.Milliseconds() != tc.outageMillis {
-			t.Errorf("%s: outage is %v", name, got)
-		}
-		if got := tc.history.endless(); got != tc.endless {
-			t.Errorf("%s: endless is %v", name, got)
+		tc.want.Trials, tc.want.PaidTwice = 1, map[defence]int{}
+		if got := tallyOf(parse(t, tc.events), nil); !reflect.DeepEqual(got, tc.want) {
+			t.Errorf("%s: got %+v, want %+v", name, got, tc.want)
 		}
 	}
+}
+
+func TestLongestGap(t *testing.T) {
+	for _, tc := range []struct {
+		grants []time.Duration
+		want   span
+	}{
+		{[]time.Duration{-50, -1, 1, 7, 2, 8}, span{2, 7}},
+		{[]time.Duration{-50, 6, 9}, span{0, 6}},
+		{[]time.Duration{1, 2}, span{2, 10}},
+		{[]time.Duration{3, 6, 9, 90}, span{0, 3}},
+		{nil, span{0, 10}},
+	} {
+		if got := longestGap(tc.grants, 10); got != tc.want {
+			t.Errorf("%v: got %v, want %v", tc.grants, got, tc.want)
+		}
+	}
+}
+
+func cellOf(declares dlock.Guarantees, tally Tally) Cell {
+	tally.Trials = Trials
+	return Cell{Source: Source{Declares: declares}, Injections: slices.Repeat([]Tally{tally}, Injections)}
 }
 
 func TestCheck(t *testing.T) {
-	cell := func(declares dlock.Guarantees, h history, balances map[string]int) Cell {
-		return Cell{Wanted: 1, Trials: []Trial{{append(history{{Who: "A", What: ready, Declares: declares}}, h...), balances}}}
-	}
-	fell := history{{Micros: -1, Who: "A", What: granted, Token: 2}, {Micros: 1, Who: "B", What: granted, Token: 1}}
+	twice := func(d defence) Tally { return Tally{PaidTwice: map[defence]int{d: 1}} }
 	for _, tc := range []struct {
 		key  string
 		cell Cell
 		want string
 	}{
-		{"etcd/restart", cell(dlock.Consensus, handedOver, nil), ""},
-		{"redis/restart", cell(0, overlapped, map[string]int{lockAlone: -100}), ""},
-		{"redis/gone", cell(0, neverBack, nil), ""},
-		{"etcd/restart", cell(dlock.Consensus, overlapped, nil), "declared guarantee"},
-		{"redis/cut", cell(0, handedOver, map[string]int{lockAlone: -100}), "declared guarantee"},
-		{"etcd/restart", cell(dlock.Consensus, fell, nil), "higher token"},
-		{"etcd/frozen", cell(dlock.Consensus, overlapped, map[string]int{fencing: -100}), "fencing"},
-		{"etcd/gone", cell(dlock.Consensus, neverBack, nil), "never came back"},
-		{"redis/restart", cell(0, handedOver, nil), "missed a failure"},
-		{"etcd/restart", Cell{Wanted: 1, Discarded: []string{"too slow"}}, "too few trials"},
+		{"etcd/restart", cellOf(dlock.Consensus, Tally{}), ""},
+		{"redis/restart", cellOf(0, Tally{Doubled: 1}), ""},
+		{"redis/gone", cellOf(0, Tally{Stuck: 1}), ""},
+		{"redislock/cut", cellOf(0, Tally{Doubled: 1}), ""},
+		{"redis-guard/rewind", cellOf(dlock.SurvivesRestart, Tally{Fell: 1}), ""},
+		{"etcd/restart", cellOf(dlock.Consensus, Tally{Doubled: 1}), "declared guarantee"},
+		{"redis/cut", cellOf(0, twice(lockAlone)), "declared guarantee"},
+		{"etcd/rewind", cellOf(dlock.Consensus, Tally{Fell: 1}), "higher token"},
+		{"etcd/frozen", cellOf(dlock.Consensus, twice(fenceTx)), "fence.Tx"},
+		{"redis/restore", cellOf(0, twice(fenceOnce)), "fence.Once"},
+		{"etcd/gone", cellOf(dlock.Consensus, Tally{Stuck: 1}), "never came back"},
+		{"etcd/gone", cellOf(dlock.Consensus, Tally{Down: true}), "never came back"},
 	} {
-		err := (&Results{Cells: map[string]Cell{tc.key: tc.cell}}).Check()
-		if (err == nil) != (tc.want == "") || err != nil && !strings.Contains(err.Error(), tc.want) {
-			t.Errorf("%s: got %v, want %q", tc.key, err, tc.want)
-		}
+		t.Run(tc.key, func(t *testing.T) { wantError(t, (&Results{Cells: map[string]Cell{tc.key: tc.cell}}).Check(), tc.want) })
+	}
+	wantError(t, (&Results{Costs: map[string]Cost{"etcd": {Source: Source{Declares: dlock.FIFO}, Overtaken: 1}}}).Check(), "FIFO")
+}
+
+func TestAuditFindsWhatIsMissing(t *testing.T) {
+	changeCost := func(r *Results, id string, change func(*Cost)) {
+		cost := r.Costs[id]
+		change(&cost)
+		r.Costs[id] = cost
+	}
+	for want, spoil := range map[string]func(*Results){
+		"not finished":              func(r *Results) { r.Pending = []string{"etcd/cut"} },
+		"etcd/cut: too few trials":  func(r *Results) { delete(r.Cells, "etcd/cut") },
+		"the control did not show":  func(r *Results) { r.Cells["redis/restart"] = cellOf(0, Tally{}) },
+		"the step did not fail":     func(r *Results) { r.Road["crash/setnx"] = cellOf(0, Tally{}) },
+		"doctor does not pass":      func(r *Results) { changeCost(r, "etcd", func(c *Cost) { c.Findings = []string{"danger x"} }) },
+		"etcd: it declares FIFO":    func(r *Results) { changeCost(r, "etcd", func(c *Cost) { c.Queues = 0 }) },
+		"etcd: it declares unknown": func(r *Results) { changeCost(r, "etcd", func(c *Cost) { c.Declares |= 1 << 20 }) },
+		"etcd: it declares SurvivesClockJump": func(r *Results) {
+			r.Cells["etcd/clock"], r.Cells["etcd/rewind"] = Cell{Untested: "no way"}, Cell{Untested: "no way"}
+		},
+	} {
+		r := published(t)
+		r.Pending = nil
+		spoil(r)
+		wantError(t, r.Audit(), want)
 	}
 }
 
+func TestAClaimThatIsContradictedFails(t *testing.T) {
+	r := published(t)
+	r.Cells["zookeeper/frozen"] = cellOf(0, Tally{})
+	wantError(t, r.CheckClaims(root), "paid-twice for zookeeper/frozen")
+}
+
 func TestPlanNamesWhatIsWrong(t *testing.T) {
-	if err := (Plan{Setups: " Redis, ETCD,", Faults: "frozen", Trials: 1, Parallel: 1}).Validate(); err != nil {
-		t.Error(err)
+	plan := func(setups, faults string) Plan {
+		return Plan{Setups: setups, Faults: faults, Injections: 1, Trials: 1, Parallel: 1}
 	}
-	if err := (Plan{Setups: "zk", Trials: 1, Parallel: 1}).Validate(); err == nil || !strings.Contains(err.Error(), "zookeeper") {
-		t.Errorf("got %v, want the list of set-ups", err)
+	wantError(t, plan(" Redis, ETCD,", "frozen").Validate(), "")
+	wantError(t, plan("zk", "").Validate(), "zookeeper")
+	wantError(t, plan("etcd", "evict").Validate(), "applies")
+	wantError(t, Plan{Parallel: 1}.Validate(), "at least 1")
+}
+
+func TestAFullRunResumesOnTheSameCommit(t *testing.T) {
+	plan, r := Plan{Commit: "one", Progress: io.Discard}, NewResults()
+	all := len(plan.remaining(r))
+	r.Pending, r.Cells["etcd/cut"] = []string{"redis-guard/cut"}, cellOf(0, Tally{})
+	path := filepath.Join(t.TempDir(), "results.json")
+	wantError(t, r.Save(path), "")
+	r, err := Load(path)
+	if err != nil {
+		t.Fatal(err)
 	}
-	if (Plan{Parallel: 1}).Validate() == nil {
-		t.Error("a plan with no trials was accepted")
+	if jobs := plan.remaining(r); len(jobs) != 1 || jobs[0].id() != "redis/cut" || len(r.Cells) != 1 {
+		t.Errorf("resumed %d jobs, with %d cells kept; want one of each", len(jobs), len(r.Cells))
+	}
+	plan.Commit = "two"
+	if jobs := plan.remaining(r); len(jobs) != all || len(r.Cells) != 0 {
+		t.Errorf("another commit runs %d of %d jobs, with %d cells kept", len(jobs), all, len(r.Cells))
 	}
 }
