@@ -18,7 +18,7 @@ const (
 	// than a renewal period of any lease.
 	watchTime = 5 * time.Second
 	// patience is how long the lab waits for what should come, beyond a lease.
-	patience = 10 * time.Second
+	patience = 15 * time.Second
 	// slotTag puts all names on one shard of a Cluster, the one that the fault hits.
 	slotTag = "{lab}"
 )

@@ -1,10 +1,14 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"slices"
+	"strings"
+	"syscall"
 
 	"github.com/dlock/dlock/integration/testbed"
 	"github.com/dlock/dlock/internal/faultnet"
@@ -19,7 +23,7 @@ type links struct {
 func newLinks(bed *testbed.Setup, site int) *links {
 	l := &links{site, map[*testbed.Node]*faultnet.Proxy{}}
 	for _, n := range everyNode(bed) {
-		l.proxies[n] = faultnet.New(bed.Dial)
+		l.proxies[n] = faultnet.New(greeting(bed.Dial))
 	}
 	l.heal(everyNode(bed))
 	return l
@@ -55,7 +59,7 @@ func (l *links) routes() (map[string]string, error) {
 func (l *links) dial(ctx context.Context, network, addr string) (net.Conn, error) {
 	for n, proxy := range l.proxies {
 		if addr == n.Addr || addr == n.Announced {
-			return proxy.Dial(ctx, network, addr)
+			return greeted(proxy.Dial)(ctx, network, addr)
 		}
 	}
 	return nil, fmt.Errorf("%s is not one of the set-up's servers", addr)
@@ -64,6 +68,40 @@ func (l *links) dial(ctx context.Context, network, addr string) (net.Conn, error
 func (l *links) close() {
 	for _, proxy := range l.proxies {
 		proxy.Close()
+	}
+}
+
+// greeting and greeted stand in for TCP's handshake, as one byte that crosses the proxy.
+// Without it a dial would succeed on a silent link, which no client expects.
+func greeting(dial faultnet.DialFunc) faultnet.DialFunc {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := dial(ctx, network, addr)
+		if err != nil {
+			return nil, err
+		}
+		return greeter{conn, io.MultiReader(strings.NewReader("!"), conn)}, nil
+	}
+}
+
+type greeter struct {
+	net.Conn
+	replies io.Reader
+}
+
+func (g greeter) Read(b []byte) (int, error) { return g.replies.Read(b) }
+
+func greeted(dial faultnet.DialFunc) faultnet.DialFunc {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := dial(ctx, network, addr)
+		if err != nil {
+			return nil, err
+		}
+		open := context.AfterFunc(ctx, func() { conn.Close() })
+		if _, err := conn.Read(make([]byte, 1)); !open() || err != nil {
+			conn.Close()
+			return nil, &net.OpError{Op: "dial", Net: network, Err: cmp.Or(ctx.Err(), error(syscall.ECONNREFUSED))}
+		}
+		return conn, nil
 	}
 }
 

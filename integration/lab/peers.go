@@ -2,6 +2,7 @@ package lab
 
 import (
 	"context"
+	"errors"
 	"io"
 	"log"
 	"net"
@@ -14,6 +15,7 @@ import (
 	"github.com/go-redsync/redsync/v4/redis/goredis/v9"
 	"github.com/go-zookeeper/zk"
 	"github.com/redis/go-redis/v9"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.uber.org/zap"
@@ -101,9 +103,13 @@ func openRedsync(t *target) (locker, error) {
 }
 
 func dialEtcd(addrs []string, dial func(context.Context, string, string) (net.Conn, error)) (*clientv3.Client, error) {
-	return clientv3.New(clientv3.Config{Endpoints: addrs, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{
-		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) { return dial(ctx, "tcp", addr) }),
-	}})
+	return clientv3.New(clientv3.Config{
+		Endpoints: addrs, Logger: zap.NewNop(),
+		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: time.Second, // gRPC allows no sooner ping
+		DialOptions: []grpc.DialOption{
+			grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) { return dial(ctx, "tcp", addr) }),
+		},
+	})
 }
 
 // openConcurrency shares one session among names, and replaces it when it has ended.
@@ -130,8 +136,10 @@ func openConcurrency(t *target) (locker, error) {
 				return nil, err
 			}
 			m := concurrency.NewMutex(s, name)
-			held := func() bool { return s.Ctx().Err() == nil }
-			return &hold{held: held, unlock: func() { _ = m.Unlock(client.Ctx()) }}, m.Lock(ctx)
+			if err = m.Lock(ctx); errors.Is(err, concurrency.ErrSessionExpired) || errors.Is(err, rpctypes.ErrLeaseNotFound) {
+				s.Orphan()
+			}
+			return &hold{held: func() bool { return s.Ctx().Err() == nil }, unlock: func() { _ = m.Unlock(client.Ctx()) }}, err
 		})
 	}
 	return locker{lock: lock, close: func() { client.Close() }}, err

@@ -114,12 +114,12 @@ func (p Plan) jobs() (jobs []*job) {
 	for _, r := range rigs {
 		add(r, costID, nil, (*column).probed)
 	}
+	add(oneRedis, roadID, nil, func(c *column) bool { return c.id == "redis" })
 	for turn := range faults {
 		for i, r := range rigs {
 			f := faults[(turn+5*i)%len(faults)]
 			add(r, f.id, f, func(c *column) bool { return f.meaningless(c) == "" })
 		}
 	}
-	add(oneRedis, roadID, nil, func(c *column) bool { return c.id == "redis" })
 	return jobs
 }

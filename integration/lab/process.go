@@ -32,7 +32,11 @@ func (j *injection) spawn(p *process, trials []*trial) error {
 	}
 	b := briefing{Who: p.who, Ledger: j.books.dsn, Routes: routes}
 	for _, t := range trials {
-		b.Tasks = append(b.Tasks, task{t.column.id, t.name, t.column.target(j.bed, j.fault.lease), t.delay})
+		delay := t.delay
+		if p == j.b { // or A and B would always renew together
+			delay = stagger - delay
+		}
+		b.Tasks = append(b.Tasks, task{t.column.id, t.name, t.column.target(j.bed, j.fault.lease), delay})
 	}
 	self, err := os.Executable()
 	if err != nil {

@@ -83,6 +83,7 @@ func (j *job) walkRoad(ctx context.Context, bed *testbed.Setup, found *Results) 
 				sum = sum.plus(tallyOf(h, nil))
 				cell.show(h, span{})
 			}
+			sum.Endless = 0 // these holders end their own work
 			cell.Injections = []Tally{sum}
 			found.Road[roadKey(s, step)] = cell
 		}

@@ -172,7 +172,7 @@ func (s *session) source(server string) Source {
 const maxDiscards = 4
 
 // injectAll stages the job's fault as often as the plan says, and twice as often if the
-// outcome differs between injections.
+// outcome differs between injections, or the control has not failed.
 func (j *job) injectAll(ctx context.Context, bed *testbed.Setup, found *Results) error {
 	cells := map[*column]*Cell{}
 	for _, c := range j.columns {
@@ -194,7 +194,7 @@ func (j *job) injectAll(ctx context.Context, bed *testbed.Setup, found *Results)
 			if err := in.tally(ctx, c, cell, failure); err != nil {
 				return err
 			}
-			if cell.varies() {
+			if cell.varies() || c.id == j.fault.control && !cell.shows(j.fault.breaks) {
 				wanted = 2 * j.Injections
 			}
 		}

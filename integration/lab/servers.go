@@ -68,18 +68,19 @@ func (j *injection) awaitFailover() {
 func (j *injection) stop(nodes []*testbed.Node, how nodeAction) {
 	j.down = nodes
 	j.must(each(j.ctx, nodes, how))
-	j.verifySilent(nodes...)
+	j.must(silent(j.ctx, nodes...))
 }
 
-func (j *injection) verifySilent(nodes ...*testbed.Node) {
-	ctx, cancel := context.WithTimeout(j.ctx, 300*time.Millisecond)
+// silent returns an error if one of the nodes serves clients.
+func silent(ctx context.Context, nodes ...*testbed.Node) error {
+	ctx, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
 	defer cancel()
-	j.must(each(ctx, nodes, func(n *testbed.Node, ctx context.Context) error {
+	return each(ctx, nodes, func(n *testbed.Node, ctx context.Context) error {
 		if n.Serves(ctx) {
 			return errors.New(n.Name + " still serves")
 		}
 		return nil
-	}))
+	})
 }
 
 func (j *injection) revive(ctx context.Context) error {

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -13,7 +14,10 @@ import (
 func loseServer(j *injection) {
 	j.hold()
 	j.stop([]*testbed.Node{j.target}, (*testbed.Node).Kill)
-	j.then = j.awaitFailover
+	j.then = func() {
+		j.awaitFailover()
+		sleep(j.ctx, j.origin+j.fault.lease-watchTime-now()) // so that only a renewal keeps a lock to the end
+	}
 }
 
 // hideFollower keeps A from the server that is about to fall behind.
@@ -31,15 +35,13 @@ func failOverBehind(j *injection) {
 	}
 	if j.rig.consensus() { // or it would call elections that the third member could join
 		j.must(j.bed.Partition(j.ctx, behind))
+		testify(j, func(ctx context.Context) (bool, error) { return true, silent(ctx, behind) })
 	} else {
 		j.must(j.bed.Sever(j.ctx, []*testbed.Node{behind}, []*testbed.Node{j.target}))
 	}
 	marked := j.mark()
 	// A set-up that waits for every replica grants nothing now, and that is its defence.
 	j.lock(slices.DeleteFunc(slices.Clone(j.trials), func(t *trial) bool { return t.column.param == bothReplicas }))
-	if j.rig.consensus() {
-		j.verifySilent(behind)
-	}
 	j.begin()
 	j.a.affect((*faultnet.Proxy).Silence, everyNode(j.bed))
 	j.must(j.bed.Partition(j.ctx, j.target))
@@ -86,7 +88,7 @@ func (j *injection) splitClients() {
 func freezeLeader(j *injection) {
 	j.hold()
 	j.must(j.target.Freeze(j.ctx))
-	j.verifySilent(j.target)
+	j.must(silent(j.ctx, j.target))
 	j.then = func() {
 		j.awaitFailover()
 		sleep(j.ctx, j.origin+j.fault.lease+2*time.Second-now())

@@ -266,7 +266,7 @@ func (w *worker) dial(ctx context.Context, network, addr string) (net.Conn, erro
 	if !ok {
 		return nil, fmt.Errorf("%s is not one of the set-up's servers", addr)
 	}
-	return new(net.Dialer).DialContext(ctx, network, proxy)
+	return greeted(new(net.Dialer).DialContext)(ctx, network, proxy)
 }
 
 // now reads the monotonic clock that all processes share.
