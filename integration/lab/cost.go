@@ -74,9 +74,9 @@ func (cost *Cost) measure(ctx context.Context, c *column, t *target) error {
 	if t.Kind == testbed.ZooKeeper { // for its compiler
 		warmUp = 3 * time.Second
 	}
-	_, _, errWarm := load(ctx, first, callers, warmUp)
-	alone, _, errAlone := load(ctx, first, 1, time.Second/2)
-	many, rate, errMany := load(ctx, first, callers, 3*time.Second/2)
+	_, _, errWarm := load(ctx, first, c.id, callers, warmUp)
+	alone, _, errAlone := load(ctx, first, c.id, 1, time.Second/2)
+	many, rate, errMany := load(ctx, first, c.id, callers, 3*time.Second/2)
 	if err := errors.Join(errWarm, errAlone, errMany); err != nil {
 		return err
 	}
@@ -104,14 +104,15 @@ func (cost *Cost) measure(ctx context.Context, c *column, t *target) error {
 	return err
 }
 
-// load has each caller lock and unlock a name of its own. It returns their times, the least first.
-func load(ctx context.Context, l locker, callers int, d time.Duration) (took []time.Duration, rate int, err error) {
+// load has each caller lock and unlock a name of its own, for d. It returns their times, the least first.
+func load(ctx context.Context, l locker, prefix string, callers int, d time.Duration) (took []time.Duration, rate int, err error) {
+	const fewest = 5 // for each caller, however far the servers are
 	times := make([][]time.Duration, callers)
 	var all errgroup.Group
 	start := now()
 	for i := range times {
 		all.Go(func() error {
-			for name := rand.Text(); times[i] == nil || now() < start+d; {
+			for name := fmt.Sprint(prefix, i); len(times[i]) < fewest || now() < start+d; {
 				began := now()
 				h, err := l.lock(ctx, name)
 				if err != nil {

@@ -78,7 +78,7 @@ func (c Cell) strip(probed bool) string {
 			for _, mark := range []struct {
 				what action
 				r    rune
-			}{{wrote, '$'}, {told, '!'}, {killed, 'x'}, {replayed, 'r'}} {
+			}{{told, '!'}, {wrote, '$'}, {killed, 'x'}, {replayed, 'r'}} {
 				if e, ok := h.find(who, mark.what); ok {
 					fill(span{e.At, e.At}, mark.r)
 				}

@@ -22,7 +22,8 @@ type Plan struct {
 	// Injections is per cell, Trials per injection, and Parallel is how many jobs run at once.
 	Injections, Trials, Parallel int
 	// Commit names the code under test.
-	Commit   string
+	Commit string
+	// Progress gets whole lines, from several goroutines.
 	Progress io.Writer
 	// Save, if set, is called with the results after each job.
 	Save func(*Results) error

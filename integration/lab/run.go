@@ -96,9 +96,8 @@ func (j *job) run(ctx context.Context) {
 	if ctx.Err() != nil {
 		return
 	}
-	clock := fmt.Sprintf("%5.0fs %3.0fs", time.Since(j.began).Seconds(), time.Since(began).Seconds())
 	for _, line := range j.results.merge(found) {
-		fmt.Fprintln(j.Progress, clock, line)
+		j.say("%s (%.0fs)", line, time.Since(began).Seconds())
 	}
 	if err == nil {
 		j.results.Pending = slices.DeleteFunc(j.results.Pending, func(part string) bool { return slices.Contains(j.parts(), part) })
@@ -107,9 +106,13 @@ func (j *job) run(ctx context.Context) {
 		err = errors.Join(err, j.Save(j.results))
 	}
 	if err != nil {
-		fmt.Fprintln(j.Progress, clock, j.id(), "FAILED:", err)
+		j.say("%-28s FAILED: %v", j.id(), err)
 		j.failures = append(j.failures, fmt.Errorf("%s: %w", j.id(), err))
 	}
+}
+
+func (s *session) say(format string, args ...any) {
+	fmt.Fprintf(s.Progress, "%5.0fs %s\n", time.Since(s.began).Seconds(), fmt.Sprintf(format, args...))
 }
 
 // measure starts the servers, and puts what it finds on them into found.
@@ -200,11 +203,14 @@ func (j *job) injectAll(ctx context.Context, bed *testbed.Setup, found *Results)
 		}
 		if failure == nil {
 			staged++
-		} else if discarded++; discarded > maxDiscards {
-			return fmt.Errorf("the fault could not be staged: %w", failure)
+		} else {
+			discarded++
+			j.say("%-28s discarded an injection: %v", j.id(), failure)
 		}
 		if staged >= wanted {
 			return nil
+		} else if discarded > maxDiscards {
+			return fmt.Errorf("the fault could not be staged: %w", failure)
 		}
 		if err := in.repair(ctx, failure != nil); err != nil {
 			return err
@@ -261,10 +267,9 @@ func (r *Results) merge(found *Results) (lines []string) {
 	}
 	for key, c := range found.Cells {
 		r.Cells[key] = c
-		t := c.Total()
-		text := fmt.Sprintf("%s; kept %d; gap %s", c.sentence(), t.Kept, t.gap())
-		if c.Discarded != nil {
-			text += fmt.Sprintf("; discarded: %q", c.Discarded)
+		text := c.sentence()
+		if t := c.Total(); t.Gap > 0 {
+			text += fmt.Sprintf("; kept %d; gap %s", t.Kept, t.gap())
 		}
 		line(key, text)
 	}

@@ -2,7 +2,6 @@ package lab
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"slices"
 )
@@ -20,7 +19,7 @@ func (r *Results) spectrum() string {
 	for i, f := range telling {
 		c.slanted(squares+square*float64(i)+12, top-6, f.title)
 	}
-	c.text("end", canvasWidth-20, top-8, "Lock and unlock, log scale")
+	c.text("", bars+30, top-8, "Lock and unlock, log scale")
 	for i, s := range setups {
 		y := top + row*float64(i)
 		c.text("", 20, y+15, s.title)
@@ -44,7 +43,7 @@ func (r *Results) spectrum() string {
 		c.text("", x+26, bottom+27, k.label)
 		x += 50 + 6.5*float64(len(k.label))
 	}
-	c.text("dim", 20, bottom+52, fmt.Sprint("An empty place does not apply, and ? was not tested. ", r.Machine, "."))
+	c.text("dim", 20, bottom+52, "An empty place does not apply, and ? was not tested. Measured on "+r.Machine+".")
 	return c.finish()
 }
 
