@@ -106,7 +106,7 @@ func (j *injection) play() {
 	played := make(chan struct{})
 	var all sync.WaitGroup
 	for _, t := range j.trials {
-		all.Go(func() { j.direct(t, played, watch, last) })
+		all.Go(func() { j.direct(watch, last, t, played) })
 	}
 	if j.then != nil {
 		j.then()
@@ -124,7 +124,7 @@ func (j *injection) play() {
 
 // direct makes the worst of an overlap: A writes as soon as B has, provided that A
 // still believes in its lock. If A keeps the lock, it lets go when the watch ends.
-func (j *injection) direct(t *trial, played <-chan struct{}, watch, last context.Context) {
+func (j *injection) direct(watch, last context.Context, t *trial, played <-chan struct{}) {
 	j.b.advance(t, stepLock)
 	if t.await(watch, "B", read) {
 		j.b.advance(t, stepWrite)
@@ -161,7 +161,7 @@ func (j *injection) begin() {
 	if j.rig.failsOver() {
 		j.verify(j.leader() == j.target, "the leader changed before the fault")
 	}
-	j.verify(!j.any(0, "A", told), "A lost a lock before the fault")
+	j.verify(!j.didA(0, told), "A lost a lock before the fault")
 	j.origin = now()
 }
 
@@ -171,10 +171,10 @@ func (j *injection) hold() {
 	j.begin()
 }
 
-// any reports whether who has done a thing after since, in any trial of dlock's.
-func (j *injection) any(since time.Duration, who string, what action) bool {
+// didA reports whether A has done a thing after since, in any trial of dlock's.
+func (j *injection) didA(since time.Duration, what action) bool {
 	for _, t := range j.trials {
-		if t.column.role == setup && t.did(since, who, what) {
+		if t.column.role == setup && t.did(since, "A", what) {
 			return true
 		}
 	}

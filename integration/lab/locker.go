@@ -67,19 +67,20 @@ func openOnce(t *target) (locker, error) {
 	l, err := openMutex(t)
 	l.lock = func(ctx context.Context, name string) (*hold, error) {
 		return retry(ctx, func() (*hold, error) {
-			entered, leave, left := make(chan *dlock.Lease), make(chan struct{}), make(chan error, 1)
+			entered, leave, left := make(chan *dlock.Lease), make(chan struct{}), make(chan struct{})
+			var err error
 			go func() {
-				_, err := once.Do(ctx, l.client, name, func(_ context.Context, a once.Attempt) ([]byte, error) {
+				defer close(left)
+				_, err = once.Do(ctx, l.client, name, func(_ context.Context, a once.Attempt) ([]byte, error) {
 					entered <- a.Lease
 					<-leave
 					return nil, a.Lease.Err()
 				})
-				left <- err
 			}()
 			select {
 			case lease := <-entered:
 				return leaseHold(lease, sync.OnceFunc(func() { close(leave); <-left })), nil
-			case err := <-left:
+			case <-left:
 				if err == nil {
 					err = backoff.Permanent(errReplayed)
 				}

@@ -33,7 +33,7 @@ func cutHolder(j *injection) {
 
 func (j *injection) verifyNoRenewal() {
 	sleep(j.ctx, j.fault.lease*2/3)
-	j.verify(!j.any(j.origin+inFlight, "A", renewed), "A still renewed a lock")
+	j.verify(!j.didA(j.origin+inFlight, renewed), "A still renewed a lock")
 }
 
 // delayReplies has the servers grant the lock, and the news outlast the lease.
@@ -62,7 +62,7 @@ func delayReplies(j *injection) {
 			j.must(err)
 		}
 	}
-	j.verify(!j.any(0, "A", granted), "A heard of a grant at once")
+	j.verify(!j.didA(0, granted), "A heard of a grant at once")
 	j.then = func() {
 		sleep(j.ctx, j.origin+outlast-now())
 		j.a.heal(everyNode(j.bed))
@@ -80,7 +80,7 @@ func freezeHolder(j *injection) {
 	j.then = func() {
 		sleep(j.ctx, outlast)
 		j.expect("B to pay", j.trials, "B", wrote)
-		j.verify(!j.any(j.origin+inFlight, "A", renewed), "A renewed a lock while it was frozen")
+		j.verify(!j.didA(j.origin+inFlight, renewed), "A renewed a lock while it was frozen")
 		j.recordA(thawed)
 		j.must(j.a.cmd.Process.Signal(syscall.SIGCONT))
 	}
