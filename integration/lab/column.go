@@ -13,6 +13,8 @@ type rig struct {
 	id       string
 	settings string // as the docs give them
 	spec     testbed.Spec
+	// only lists the faults of a rig that differs from another in one respect.
+	only []string
 }
 
 // threeSites are about as far apart as Virginia, Ohio and Oregon.
@@ -31,16 +33,17 @@ const (
 )
 
 var (
-	oneRedis      = &rig{"redis", noDisk, testbed.Spec{Kind: testbed.Redis}}
-	everysecRedis = &rig{"redis-everysec", "`appendonly yes`, `appendfsync everysec`",
-		testbed.Spec{Kind: testbed.Redis, Config: []string{"appendonly yes", "appendfsync everysec"}}}
-	fsyncRedis = &rig{"redis-fsync", syncAlways, testbed.Spec{Kind: testbed.Redis, Fsync: true}}
-	sentinel   = &rig{"sentinel", syncAlways, testbed.Spec{Kind: testbed.Sentinel, Fsync: true}}
-	cluster    = &rig{"cluster", syncAlways,
-		testbed.Spec{Kind: testbed.Cluster, Nodes: 6, Fsync: true, Config: []string{"cluster-node-timeout 1000"}}}
-	redLock   = &rig{"redlock", noDisk, testbed.Spec{Kind: testbed.RedLock}}
-	etcd      = &rig{"etcd", "`" + compacting + "`", testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Tick: 100 * time.Millisecond, Args: []string{compacting}}}
-	zooKeeper = &rig{"zookeeper", "`conf` in `4lw.commands.whitelist`", testbed.Spec{Kind: testbed.ZooKeeper, Nodes: 3, Args: []string{slowReaper}}}
+	oneRedis      = &rig{id: "redis", settings: noDisk, spec: testbed.Spec{Kind: testbed.Redis}}
+	everysecRedis = &rig{id: "redis-everysec", settings: "`appendonly yes`, `appendfsync everysec`",
+		spec: testbed.Spec{Kind: testbed.Redis, Config: []string{"appendonly yes", "appendfsync everysec"}},
+		only: []string{"frozen", "restart", "power", "gone", "clock", "rewind", "restore", "evict"}}
+	fsyncRedis = &rig{id: "redis-fsync", settings: syncAlways, spec: testbed.Spec{Kind: testbed.Redis, Fsync: true}}
+	sentinel   = &rig{id: "sentinel", settings: syncAlways, spec: testbed.Spec{Kind: testbed.Sentinel, Fsync: true}}
+	cluster    = &rig{id: "cluster", settings: syncAlways,
+		spec: testbed.Spec{Kind: testbed.Cluster, Nodes: 6, Fsync: true, Config: []string{"cluster-node-timeout 1000"}}}
+	redLock   = &rig{id: "redlock", settings: noDisk, spec: testbed.Spec{Kind: testbed.RedLock}}
+	etcd      = &rig{id: "etcd", settings: "`" + compacting + "`", spec: testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Tick: 100 * time.Millisecond, Args: []string{compacting}}}
+	zooKeeper = &rig{id: "zookeeper", settings: "`conf` in `4lw.commands.whitelist`", spec: testbed.Spec{Kind: testbed.ZooKeeper, Nodes: 3, Args: []string{slowReaper}}}
 
 	farRedLock, farEtcd, farZooKeeper = redLock.spread(), etcd.spread(), zooKeeper.spread()
 
@@ -49,6 +52,7 @@ var (
 
 func (r rig) spread() *rig {
 	r.id, r.spec.Sites = r.id+"-sites", threeSites
+	r.only = []string{"cut", "frozen", "restart", "gone", "isolated", "stalled", "clock"}
 	return &r
 }
 

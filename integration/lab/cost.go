@@ -152,7 +152,7 @@ func servedInOrder(ctx context.Context, clients []locker) (bool, error) {
 			return err
 		})
 		if l.client == nil { // only time shows that another library has asked
-			sleep(ctx, 230*time.Millisecond)
+			sleep(ctx, 270*time.Millisecond)
 			continue
 		}
 		_, unseen := eventually(ctx, func(ctx context.Context) (bool, error) {

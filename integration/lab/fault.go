@@ -166,7 +166,7 @@ var faults = []*fault{
 		how:     "Every server's data is copied before A connects. Once A holds, all are killed and started on those copies, with none of the runbook's precautions." + crashed,
 		proof:   "A key that was written after the backup was gone. " + backInTime,
 		covered: nobody, control: "redis-fsync", breaks: twoHolders, lease: longLease,
-		prepare: func(j *injection) { j.must(j.bed.Backup(j.ctx)) }, stage: restoreBackup,
+		prepare: backUp, stage: restoreBackup,
 	},
 	{
 		id: "evict", title: "Redis evicts",

@@ -88,7 +88,7 @@ func (c Cell) strip(probed bool) string {
 	if h.doubled() {
 		lane("both", func(fill func(span, rune)) { fill(h.overlap(), '#') })
 	}
-	if probed && gap.length() > 5*probeEvery {
+	if probed && gap.length() > 3*probeEvery {
 		lane("gap", func(fill func(span, rune)) { fill(gap, '-') })
 	}
 	return strings.Join(lines, "")

@@ -28,7 +28,8 @@ const (
 type injection struct {
 	*job
 	bed    *testbed.Setup
-	number int // within its job
+	number int // on these servers
+	failed bool
 
 	ctx    context.Context
 	cancel context.CancelCauseFunc
@@ -38,6 +39,7 @@ type injection struct {
 	prober *process
 
 	target *testbed.Node   // the leader, where there is one
+	spoilt bool            // Redis needs a wipe after it, as after a failover
 	down   []*testbed.Node // killed, and not yet started
 	hidden []*testbed.Node // out of A's reach throughout
 	// The fault begins at origin. The prober should have a lock again after settled.

@@ -92,7 +92,7 @@ func openOnce(t *target) (locker, error) {
 }
 
 // retryEvery is how soon a library that has no queue asks again.
-const retryEvery = 100 * time.Millisecond
+const retryEvery = 200 * time.Millisecond
 
 func retry(ctx context.Context, try func() (*hold, error)) (*hold, error) {
 	return backoff.Retry(ctx, try, backoff.WithBackOff(backoff.NewConstantBackOff(retryEvery)))

@@ -4,8 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"reflect"
 	"slices"
 	"strings"
+
+	"github.com/dlock/dlock/integration/testbed"
 )
 
 // The size of a published cell.
@@ -19,7 +22,7 @@ type Plan struct {
 	// Setups and Faults are lists of IDs with commas between. Empty means all. A plan
 	// that names neither is a full run, and takes up one of the same Commit that was cut short.
 	Setups, Faults string
-	// Injections is per cell, Trials per injection, and Parallel is how many jobs run at once.
+	// Injections is per cell, Trials per injection, and Parallel is how many sets of servers run at once.
 	Injections, Trials, Parallel int
 	// Commit names the code under test.
 	Commit string
@@ -78,8 +81,7 @@ func chosen(list, id string) bool { return len(split(list)) == 0 || slices.Conta
 
 func (p Plan) full() bool { return len(split(p.Setups+p.Faults)) == 0 }
 
-// A job is what runs on one fresh set of servers: a fault under all of a rig's
-// columns, their costs, or the road.
+// A job is a fault under all of a rig's columns, their costs, or the road.
 type job struct {
 	*session
 	kind    string // a fault's ID, costID or roadID
@@ -98,7 +100,7 @@ func (j *job) parts() (parts []string) {
 	return parts
 }
 
-// jobs gives each rig the faults in an order of its own, so that those which take the
+// jobs returns each rig's faults in an order of its own, so that those which take the
 // most processor time do not all come at once.
 func (p Plan) jobs() (jobs []*job) {
 	add := func(r *rig, kind string, f *fault, applies func(*column) bool) {
@@ -124,3 +126,31 @@ func (p Plan) jobs() (jobs []*job) {
 	}
 	return jobs
 }
+
+// spec says how the job's servers are started.
+func (j *job) spec() testbed.Spec {
+	spec := j.rig.spec
+	if j.fault != nil && j.fault.adapt != nil {
+		j.fault.adapt(&spec)
+	}
+	return spec
+}
+
+// shifts groups the jobs that can follow each other on the same servers, the longest
+// group first. Starting servers takes more processor time than any trial.
+func shifts(jobs []*job) (all [][]*job) {
+	for _, j := range jobs {
+		i := slices.IndexFunc(all, func(shift []*job) bool {
+			return len(shift) < longestShift && shift[0].rig == j.rig && reflect.DeepEqual(shift[0].spec(), j.spec())
+		})
+		if i < 0 {
+			i, all = len(all), append(all, nil)
+		}
+		all[i] = append(all[i], j)
+	}
+	slices.SortStableFunc(all, func(a, b []*job) int { return len(b) - len(a) })
+	return all
+}
+
+// longestShift keeps one slow rig from holding up the end of a run.
+const longestShift = 8

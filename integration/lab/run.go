@@ -51,17 +51,18 @@ func Run(ctx context.Context, p Plan, r *Results) error {
 	r.Machine = fmt.Sprintf("%s/%s, %d cores, %s, servers %s", runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(),
 		map[bool]string{false: "in containers", true: "as local processes"}[bank.Local])
 
+	var rest []*job
+	for _, j := range p.remaining(r) {
+		if j.kind == costID { // alone, so that nothing else is running
+			s.work(ctx, []*job{j})
+		} else {
+			rest = append(rest, j)
+		}
+	}
 	var running errgroup.Group
 	running.SetLimit(p.Parallel)
-	for _, j := range p.remaining(r) {
-		j.session = s
-		switch {
-		case ctx.Err() != nil:
-		case j.kind == costID: // these come first, so nothing else is running
-			j.run(ctx)
-		default:
-			running.Go(func() error { j.run(ctx); return nil })
-		}
+	for _, shift := range shifts(rest) {
+		running.Go(func() error { s.work(ctx, shift); return nil })
 	}
 	return errors.Join(running.Wait(), errors.Join(s.failures...), ctx.Err())
 }
@@ -86,18 +87,45 @@ func (p Plan) remaining(r *Results) []*job {
 	return jobs
 }
 
-func (j *job) run(ctx context.Context) {
-	began := time.Now()
-	found := NewResults()
-	err := j.measure(ctx, found)
+// A stand is the servers of one shift.
+type stand struct {
+	bed *testbed.Setup // nil until a job needs it
+	// last is the injection whose damage has not been repaired, if any.
+	last *injection
+}
 
+func (s *stand) close() {
+	if s.bed != nil {
+		s.bed.Close()
+	}
+	*s = stand{}
+}
+
+// work runs jobs in turn on one set of servers, or on a new one after a job that failed.
+func (s *session) work(ctx context.Context, shift []*job) {
+	var servers stand
+	defer servers.close()
+	for _, j := range shift {
+		if ctx.Err() != nil {
+			return
+		}
+		j.session = s
+		began, found := time.Now(), NewResults()
+		err := j.measure(ctx, &servers, found)
+		if j.report(ctx, found, time.Since(began), err); err != nil {
+			servers.close()
+		}
+	}
+}
+
+func (j *job) report(ctx context.Context, found *Results, took time.Duration, err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if ctx.Err() != nil {
 		return
 	}
 	for _, line := range j.results.merge(found) {
-		j.say("%s (%.0fs)", line, time.Since(began).Seconds())
+		j.say("%s (%.0fs)", line, took.Seconds())
 	}
 	if err == nil {
 		j.results.Pending = slices.DeleteFunc(j.results.Pending, func(part string) bool { return slices.Contains(j.parts(), part) })
@@ -115,22 +143,21 @@ func (s *session) say(format string, args ...any) {
 	fmt.Fprintf(s.Progress, "%5.0fs %s\n", time.Since(s.began).Seconds(), fmt.Sprintf(format, args...))
 }
 
-// measure starts the servers, and puts what it finds on them into found.
-func (j *job) measure(ctx context.Context, found *Results) error {
-	spec := j.rig.spec
-	if j.fault != nil && j.fault.adapt != nil {
-		j.fault.adapt(&spec)
+// measure puts what the job finds into found.
+func (j *job) measure(ctx context.Context, servers *stand, found *Results) (err error) {
+	if j.fault != nil && j.rig.only != nil && !slices.Contains(j.rig.only, j.fault.id) {
+		err = fmt.Errorf("it is left out, to keep the run short: %w", errors.ErrUnsupported)
+	} else if servers.bed == nil {
+		servers.bed, err = j.start(ctx, j.spec())
 	}
-	bed, err := j.start(ctx, spec)
-	if err == nil {
-		defer bed.Close()
-		switch j.kind {
-		case costID:
-			return j.measureCosts(ctx, bed, found)
-		case roadID:
-			return j.walkRoad(ctx, bed, found)
-		}
-		err = j.injectAll(ctx, bed, found)
+	switch {
+	case err != nil:
+	case j.kind == costID:
+		err = j.measureCosts(ctx, servers.bed, found)
+	case j.kind == roadID:
+		err = j.walkRoad(ctx, servers.bed, found)
+	default:
+		err = j.injectAll(ctx, servers, found)
 	}
 	if j.fault != nil && errors.Is(err, errors.ErrUnsupported) {
 		for _, c := range j.columns {
@@ -176,10 +203,10 @@ const maxDiscards = 4
 
 // injectAll stages the job's fault as often as the plan says, and twice as often if the
 // outcome differs between injections, or the control has not failed.
-func (j *job) injectAll(ctx context.Context, bed *testbed.Setup, found *Results) error {
+func (j *job) injectAll(ctx context.Context, servers *stand, found *Results) error {
 	cells := map[*column]*Cell{}
 	for _, c := range j.columns {
-		cells[c] = &Cell{Source: j.source(bed.Version)}
+		cells[c] = &Cell{Source: j.source(servers.bed.Version)}
 	}
 	defer func() {
 		for c, cell := range cells {
@@ -187,8 +214,15 @@ func (j *job) injectAll(ctx context.Context, bed *testbed.Setup, found *Results)
 		}
 	}()
 	for staged, discarded := 0, 0; ; {
-		in := &injection{job: j, bed: bed, number: staged + discarded}
+		in := &injection{job: j, bed: servers.bed}
+		if last := servers.last; last != nil {
+			if err := last.repair(ctx); err != nil {
+				return err
+			}
+			in.number = last.number + 1
+		}
 		failure := in.run(ctx)
+		servers.last, in.failed = in, failure != nil
 		if ctx.Err() != nil || errors.Is(failure, errors.ErrUnsupported) {
 			return errors.Join(failure, ctx.Err())
 		}
@@ -211,9 +245,6 @@ func (j *job) injectAll(ctx context.Context, bed *testbed.Setup, found *Results)
 			return nil
 		} else if discarded > maxDiscards {
 			return fmt.Errorf("the fault could not be staged: %w", failure)
-		}
-		if err := in.repair(ctx, failure != nil); err != nil {
-			return err
 		}
 	}
 }

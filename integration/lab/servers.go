@@ -54,6 +54,7 @@ func (j *injection) leader() *testbed.Node {
 	if err != nil {
 		j.must(fmt.Errorf("no server took the lead: %w", err))
 	}
+	j.spoilt = j.spoilt || j.origin != 0 && leader != j.target
 	return cmp.Or(leader, j.target)
 }
 
@@ -92,14 +93,14 @@ func (j *injection) revive(ctx context.Context) error {
 }
 
 // repair makes the servers whole for the next injection. A wipe always does that, but
-// on etcd and ZooKeeper it takes enough processor time to spoil the trials beside it.
-// Sentinel and Cluster would take long to bring an old master back.
-func (j *injection) repair(ctx context.Context, failed bool) error {
-	if j.fault.onHolder && !failed {
+// takes enough processor time to spoil the trials beside it.
+func (j *injection) repair(ctx context.Context) error {
+	if j.fault.onHolder && !j.failed {
 		return nil
 	}
-	if !failed && !j.rig.is(testbed.Sentinel, testbed.Cluster) {
-		brief, cancel := context.WithTimeout(ctx, 2*patience)
+	// Sentinel and Cluster would take long to bring an old master back.
+	if !j.failed && (!j.spoilt || j.rig.consensus()) {
+		brief, cancel := context.WithTimeout(ctx, patience)
 		defer cancel()
 		if errors.Join(j.bed.Heal(brief), j.revive(brief), j.bed.Ready(brief)) == nil {
 			return nil

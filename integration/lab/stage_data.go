@@ -39,6 +39,14 @@ func cutPower(j *injection) {
 	}, nil)
 }
 
+func backUp(j *injection) {
+	j.must(j.bed.Backup(j.ctx))
+	j.spoilt = true // or a later restart would load the backup
+	if j.rig.failsOver() {
+		j.target = j.leader()
+	}
+}
+
 func restoreBackup(j *injection) {
 	marked := j.mark()
 	j.crash(j.bed.Nodes, (*testbed.Node).Restore, nil)

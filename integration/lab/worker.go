@@ -24,9 +24,9 @@ const prober = "P"
 
 const (
 	// glance is how often a holder asks its library whether it still holds.
-	glance = 10 * time.Millisecond
+	glance = 20 * time.Millisecond
 	// probeEvery is the prober's rest after each lock, and so the least gap that it can show.
-	probeEvery = 100 * time.Millisecond
+	probeEvery = 200 * time.Millisecond
 )
 
 // A briefing is the first thing that a worker reads. Orders follow it.
@@ -240,7 +240,7 @@ func (p *part) probe(ctx context.Context, l locker) {
 				h.unlock()
 			}
 		}()
-		sleep(attempt, 4*probeEvery)
+		sleep(attempt, 2*probeEvery)
 		time.Sleep(probeEvery)
 	}
 }

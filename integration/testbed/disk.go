@@ -62,8 +62,8 @@ func (s *Setup) Backup(ctx context.Context) error {
 	return errors.Join(err, each(ctx, s.Nodes, (*Node).Thaw), s.Ready(ctx))
 }
 
-// Spare files that etcd has allocated for later are left out.
-const copyScript = `rm -rf backup && cp -a data backup && find backup -name '*.tmp' -delete`
+// The copy is synced, or the restored server's first sync would wait for all of it.
+const copyScript = `rm -rf backup && cp -a --sparse=always data backup && find backup -type f -exec sync {} +`
 
 // Restore is [Node.Kill], and then puts the [Setup.Backup] in the place of the
 // node's data. That uses the backup up.
