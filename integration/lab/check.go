@@ -75,6 +75,7 @@ func (r *Results) Audit() error {
 			cell := r.Cells[key(c, f)]
 			small := len(cell.Injections) < Injections || cell.Total().Trials < Injections*Trials
 			found.add(small && cell.Untested == "" && f.meaningless(c) == "", key(c, f), "too few trials, and no reason")
+			found.add(cell.varies() && cell.Total().Trials < 2*Injections*Trials, key(c, f), "too few trials for an outcome that varies")
 			found.add(c.id == f.control && !cell.shows(f.breaks), key(c, f), "the control did not show "+string(f.breaks))
 		}
 		for _, flag := range r.unbacked(c) {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	random "math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -41,7 +42,7 @@ const (
 func (j *job) measureCosts(ctx context.Context, bed *testbed.Setup, found *Results) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	dial := bed.Dial
+	dial := bed.DialDirect
 	if bed.Spec.Sites != nil {
 		far := newLinks(bed, 0)
 		defer far.close()
@@ -152,7 +153,7 @@ func servedInOrder(ctx context.Context, clients []locker) (bool, error) {
 			return err
 		})
 		if l.client == nil { // only time shows that another library has asked
-			sleep(ctx, 270*time.Millisecond)
+			sleep(ctx, retryEvery+random.N(retryEvery))
 			continue
 		}
 		_, unseen := eventually(ctx, func(ctx context.Context) (bool, error) {

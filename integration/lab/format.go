@@ -73,7 +73,7 @@ func significant(x float64) string {
 // would all pass only one time in twenty.
 func bound() string {
 	percent := func(n int) float64 { return 100 * (1 - math.Pow(0.05, 1/float64(n))) }
-	return fmt.Sprintf("A cell has at least %d trials, in %d injections of its fault. With 95%% confidence, no failure in them puts the rate below %.0f%% "+
+	return fmt.Sprintf("A cell has at least %d trials, in %d injections of its fault, and twice that where the outcome varies. With 95%% confidence, no failure in so few puts the rate below %.0f%% "+
 		"for a failure that strikes each lock on its own, and only below %.0f%% for one that strikes a whole injection.",
 		Injections*Trials, Injections, math.Ceil(percent(Injections*Trials)), math.Ceil(percent(Injections)))
 }

@@ -23,7 +23,7 @@ type links struct {
 func newLinks(bed *testbed.Setup, site int) *links {
 	l := &links{site, map[*testbed.Node]*faultnet.Proxy{}}
 	for _, n := range everyNode(bed) {
-		l.proxies[n] = faultnet.New(greeting(bed.Dial))
+		l.proxies[n] = faultnet.New(greeting(bed.DialDirect))
 	}
 	l.heal(everyNode(bed))
 	return l

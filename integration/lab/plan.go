@@ -11,10 +11,10 @@ import (
 	"github.com/dlock/dlock/integration/testbed"
 )
 
-// The size of a published cell.
+// The size of a published cell. One whose outcome varies has twice the injections.
 const (
-	Injections = 3
-	Trials     = 7 // in each injection
+	Injections = 2
+	Trials     = 5 // in each injection
 )
 
 // A Plan says what to measure.
@@ -28,6 +28,8 @@ type Plan struct {
 	Commit string
 	// Progress gets whole lines, from several goroutines.
 	Progress io.Writer
+	// AfterCosts, if set, is called before the faults begin.
+	AfterCosts func()
 	// Save, if set, is called with the results after each job.
 	Save func(*Results) error
 }

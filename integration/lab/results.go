@@ -104,13 +104,10 @@ func (c Cell) Total() (sum Tally) {
 	return sum
 }
 
-// varies means that some injections gave two holders, and some did not.
+// varies means that some trials had two holders, and some did not.
 func (c Cell) varies() bool {
-	var doubled int
-	for _, t := range c.Injections {
-		doubled += min(t.Doubled, 1)
-	}
-	return doubled > 0 && doubled < len(c.Injections)
+	t := c.Total()
+	return t.Doubled > 0 && t.Doubled < t.Trials
 }
 
 // show makes h the cell's timeline, if it is the worst so far.

@@ -66,10 +66,10 @@ func roadKey(s scene, step roadStep) string { return s.id + "/" + step.id }
 // walkRoad gives every trial a mishap of its own, so that each is an injection.
 func (j *job) walkRoad(ctx context.Context, bed *testbed.Setup, found *Results) error {
 	t := columnByID("redis").target(bed, roadLease)
-	t.dial = bed.Dial
+	t.dial = bed.DialDirect
 	for i, s := range scenes {
 		for _, step := range roadSteps[i : i+2] {
-			histories := make([]history, j.Injections*j.Trials)
+			histories := make([]history, 2*j.Injections*j.Trials)
 			var all errgroup.Group
 			for n := range histories {
 				all.Go(func() (err error) { histories[n], err = s.play(ctx, step, &t); return err })

@@ -59,6 +59,9 @@ func Run(ctx context.Context, p Plan, r *Results) error {
 			rest = append(rest, j)
 		}
 	}
+	if p.AfterCosts != nil {
+		p.AfterCosts()
+	}
 	var running errgroup.Group
 	running.SetLimit(p.Parallel)
 	for _, shift := range shifts(rest) {
@@ -202,7 +205,7 @@ func (s *session) source(server string) Source {
 const maxDiscards = 4
 
 // injectAll stages the job's fault as often as the plan says, and twice as often if the
-// outcome differs between injections, or the control has not failed.
+// outcome differs between trials, or the control has not failed.
 func (j *job) injectAll(ctx context.Context, servers *stand, found *Results) error {
 	cells := map[*column]*Cell{}
 	for _, c := range j.columns {

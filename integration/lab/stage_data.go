@@ -80,7 +80,7 @@ func (j *injection) crash(nodes []*testbed.Node, how nodeAction, first func()) {
 	if j.rig.failsOver() {
 		j.leader()
 	}
-	j.verify(!j.didA(0, told), "the servers were down until A's lease had run out")
+	j.verify(!j.didA(0, told), fmt.Sprintf("the servers were down for %.0f s, until A's lease had run out", (now()-j.origin).Seconds()))
 	j.then = func() {
 		sleep(j.ctx, headStart)
 		j.a.heal(without(everyNode(j.bed), j.hidden...))

@@ -129,7 +129,9 @@ func (p *part) play(ctx context.Context) error {
 	time.Sleep(p.Delay)
 	c := columnByID(p.Column)
 	p.Target.dial = p.dial
-	l, err := c.open(&p.Target)
+	opening, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	l, err := eventually(opening, func(context.Context) (locker, error) { return c.open(&p.Target) })
 	if err != nil {
 		return err
 	}

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/url"
+	"runtime"
 	"strconv"
 	"strings"
 )
@@ -71,9 +72,22 @@ func (s *Setup) AddrMap() map[string]string {
 // address. It refuses any other, and all after Close, when a container's
 // address may lead anywhere.
 func (s *Setup) Dial(ctx context.Context, network, addr string) (net.Conn, error) {
+	return s.dialNode(ctx, network, addr, false)
+}
+
+// DialDirect is [Setup.Dial] to the container's own address. That spares the engine's
+// port proxy, which costs as much as a Redis does. Only Linux routes to containers.
+func (s *Setup) DialDirect(ctx context.Context, network, addr string) (net.Conn, error) {
+	return s.dialNode(ctx, network, addr, runtime.GOOS == "linux")
+}
+
+func (s *Setup) dialNode(ctx context.Context, network, addr string, direct bool) (net.Conn, error) {
 	for _, n := range s.all() {
 		if (addr == n.Addr || addr == n.Announced) && !s.closed.Load() {
-			return new(net.Dialer).DialContext(ctx, network, n.Addr)
+			if addr = n.Addr; direct {
+				addr = n.Announced
+			}
+			return new(net.Dialer).DialContext(ctx, network, addr)
 		}
 	}
 	return nil, fmt.Errorf("testbed: %s is not an address of this running set-up", addr)

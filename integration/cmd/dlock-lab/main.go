@@ -15,6 +15,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 
@@ -30,11 +31,12 @@ func main() {
 
 	setups, faults := lab.IDs()
 	plan := lab.Plan{Progress: os.Stdout, Save: func(r *lab.Results) error { return r.Save(lab.ResultsFile) }}
+	plan.AfterCosts = func() { runtime.GOMAXPROCS(1) } // the proxies then wake no second thread for each message
 	flag.StringVar(&plan.Setups, "setup", "", "only these `set-ups`: "+strings.Join(setups, ","))
 	flag.StringVar(&plan.Faults, "fault", "", "only these `faults`: "+strings.Join(faults, ","))
 	flag.IntVar(&plan.Injections, "injections", lab.Injections, "how often to stage each cell's fault")
 	flag.IntVar(&plan.Trials, "trials", lab.Trials, "trials in each injection")
-	flag.IntVar(&plan.Parallel, "parallel", 8, "sets of servers at a time")
+	flag.IntVar(&plan.Parallel, "parallel", 3*runtime.NumCPU(), "sets of servers at a time")
 	render := flag.Bool("render", false, "measure nothing, and only rewrite the docs from "+lab.ResultsFile)
 	flag.Parse()
 
