@@ -43,7 +43,8 @@ var (
 		spec: testbed.Spec{Kind: testbed.Cluster, Nodes: 6, Fsync: true, Config: []string{"cluster-node-timeout 1000"}}}
 	redLock   = &rig{id: "redlock", settings: noDisk, spec: testbed.Spec{Kind: testbed.RedLock}}
 	etcd      = &rig{id: "etcd", settings: "`" + compacting + "`", spec: testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Tick: 100 * time.Millisecond, Args: []string{compacting}}}
-	zooKeeper = &rig{id: "zookeeper", settings: "`conf` in `4lw.commands.whitelist`", spec: testbed.Spec{Kind: testbed.ZooKeeper, Nodes: 3, Args: []string{slowReaper}}}
+	zooKeeper = &rig{id: "zookeeper", settings: "`conf` in `4lw.commands.whitelist`", spec: testbed.Spec{Kind: testbed.ZooKeeper, Nodes: 3, Args: []string{slowReaper},
+		Config: []string{"syncLimit=10", "initLimit=25"}}}
 
 	farRedLock, farEtcd, farZooKeeper = redLock.spread(), etcd.spread(), zooKeeper.spread()
 

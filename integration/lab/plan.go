@@ -90,6 +90,7 @@ type job struct {
 	rig     *rig
 	fault   *fault // nil unless kind names one
 	columns []*column
+	failure error // of its latest try
 }
 
 func (j *job) id() string { return j.rig.id + "/" + j.kind }

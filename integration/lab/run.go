@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/dlock/dlock/integration/testbed"
 )
@@ -20,17 +20,17 @@ type session struct {
 	Plan
 	books *ledger
 	began time.Time
-	// starting and booting each let one set of servers start at a time, or they would
-	// starve the trials beside them. ZooKeeper takes the longest, and has its own.
-	starting, booting sync.Mutex
+	// cores is shared out among the steps that start servers, which would otherwise
+	// starve each other and the trials beside them.
+	cores *semaphore.Weighted
 
-	mu       sync.Mutex
-	results  *Results
-	failures []error
+	mu      sync.Mutex
+	results *Results
 }
 
 // Run measures what the plan names, and replaces those parts of r. A job that fails
-// does not stop the others. It stays pending, and its error is among those returned.
+// does not stop the others. If it fails again at the end, it stays pending,
+// and its error is among those returned.
 func Run(ctx context.Context, p Plan, r *Results) error {
 	if err := p.Validate(); err != nil {
 		return err
@@ -40,7 +40,7 @@ func Run(ctx context.Context, p Plan, r *Results) error {
 		return err
 	}
 	defer bank.Close()
-	s := &session{Plan: p, results: r, began: time.Now()}
+	s := &session{Plan: p, results: r, began: time.Now(), cores: semaphore.NewWeighted(int64(runtime.NumCPU()))}
 	if s.books, err = openLedger(bank.DSN("")); err != nil {
 		return err
 	}
@@ -51,8 +51,9 @@ func Run(ctx context.Context, p Plan, r *Results) error {
 	r.Machine = fmt.Sprintf("%s/%s, %d cores, %s, servers %s", runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(),
 		map[bool]string{false: "in containers", true: "as local processes"}[bank.Local])
 
+	all := p.remaining(r)
 	var rest []*job
-	for _, j := range p.remaining(r) {
+	for _, j := range all {
 		if j.kind == costID { // alone, so that nothing else is running
 			s.work(ctx, []*job{j})
 		} else {
@@ -62,12 +63,24 @@ func Run(ctx context.Context, p Plan, r *Results) error {
 	if p.AfterCosts != nil {
 		p.AfterCosts()
 	}
-	var running errgroup.Group
-	running.SetLimit(p.Parallel)
-	for _, shift := range shifts(rest) {
-		running.Go(func() error { s.work(ctx, shift); return nil })
+	s.workAll(ctx, rest, p.Parallel)
+	// Most jobs that fail were starved of processor time, so they get a quieter second try.
+	s.workAll(ctx, slices.DeleteFunc(rest, func(j *job) bool { return j.failure == nil }), max(p.Parallel/3, 1))
+	errs := []error{ctx.Err()}
+	for _, j := range all {
+		errs = append(errs, j.failure)
 	}
-	return errors.Join(running.Wait(), errors.Join(s.failures...), ctx.Err())
+	return errors.Join(errs...)
+}
+
+func (s *session) workAll(ctx context.Context, jobs []*job, parallel int) {
+	var running sync.WaitGroup
+	places := make(chan struct{}, parallel)
+	for _, shift := range shifts(jobs) {
+		places <- struct{}{}
+		running.Go(func() { s.work(ctx, shift); <-places })
+	}
+	running.Wait()
 }
 
 // remaining returns the plan's jobs. A full run notes them as pending, unless it takes
@@ -112,7 +125,7 @@ func (s *session) work(ctx context.Context, shift []*job) {
 		if ctx.Err() != nil {
 			return
 		}
-		j.session = s
+		j.session, j.failure = s, nil
 		began, found := time.Now(), NewResults()
 		err := j.measure(ctx, &servers, found)
 		if j.report(ctx, found, time.Since(began), err); err != nil {
@@ -138,7 +151,7 @@ func (j *job) report(ctx context.Context, found *Results, took time.Duration, er
 	}
 	if err != nil {
 		j.say("%-28s FAILED: %v", j.id(), err)
-		j.failures = append(j.failures, fmt.Errorf("%s: %w", j.id(), err))
+		j.failure = fmt.Errorf("%s: %w", j.id(), err)
 	}
 }
 
@@ -151,7 +164,7 @@ func (j *job) measure(ctx context.Context, servers *stand, found *Results) (err 
 	if j.fault != nil && j.rig.only != nil && !slices.Contains(j.rig.only, j.fault.id) {
 		err = fmt.Errorf("it is left out, to keep the run short: %w", errors.ErrUnsupported)
 	} else if servers.bed == nil {
-		servers.bed, err = j.start(ctx, j.spec())
+		servers.bed, err = j.start(ctx)
 	}
 	switch {
 	case err != nil:
@@ -178,23 +191,26 @@ func reason(err error) string {
 	return parts[len(parts)-1]
 }
 
-func (s *session) start(ctx context.Context, spec testbed.Spec) (*testbed.Setup, error) {
-	turn := &s.starting
-	if spec.Kind == testbed.ZooKeeper {
-		turn = &s.booting
-	}
-	turn.Lock()
-	defer turn.Unlock()
-	return testbed.Start(ctx, spec)
+func (j *job) start(ctx context.Context) (*testbed.Setup, error) {
+	defer j.heavy(ctx)()
+	return testbed.Start(ctx, j.spec())
 }
 
-// heavy waits for the turn to restart r's servers, if they need one.
-func (s *session) heavy(r *rig) (done func()) {
-	if !r.is(testbed.ZooKeeper) {
+// heavy waits for the job's turn to start servers.
+func (j *job) heavy(ctx context.Context) (done func()) {
+	var cores int64
+	switch {
+	case j.rig.is(testbed.Redis):
 		return func() {}
+	case j.rig.consensus():
+		cores = min(2, int64(runtime.NumCPU()))
+	default:
+		cores = 1
 	}
-	s.booting.Lock()
-	return s.booting.Unlock
+	if j.cores.Acquire(ctx, cores) != nil {
+		return func() {} // the caller's next step fails
+	}
+	return func() { j.cores.Release(cores) }
 }
 
 func (s *session) source(server string) Source {
@@ -202,7 +218,7 @@ func (s *session) source(server string) Source {
 }
 
 // maxDiscards is how often a job's fault may fail to be staged.
-const maxDiscards = 4
+const maxDiscards = 2
 
 // injectAll stages the job's fault as often as the plan says, and twice as often if the
 // outcome differs between trials, or the control has not failed.

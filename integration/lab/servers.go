@@ -99,14 +99,17 @@ func (j *injection) repair(ctx context.Context) error {
 		return nil
 	}
 	// Sentinel and Cluster would take long to bring an old master back.
-	if !j.failed && (!j.spoilt || j.rig.consensus()) {
+	wipe := j.failed || j.spoilt && !j.rig.consensus()
+	if wipe || j.down != nil {
+		defer j.heavy(ctx)()
+	}
+	if !wipe {
 		brief, cancel := context.WithTimeout(ctx, patience)
 		defer cancel()
 		if errors.Join(j.bed.Heal(brief), j.revive(brief), j.bed.Ready(brief)) == nil {
 			return nil
 		}
 	}
-	defer j.heavy(j.rig)()
 	return j.bed.Wipe(ctx)
 }
 

@@ -69,7 +69,7 @@ func rewindClocks(j *injection) {
 // off meanwhile, so that no renewal can warn it before B has asked. If first is not
 // nil, it is the beginning of the fault.
 func (j *injection) crash(nodes []*testbed.Node, how nodeAction, first func()) {
-	defer j.heavy(j.rig)()
+	defer j.heavy(j.ctx)()
 	j.hold()
 	if first != nil {
 		first()
