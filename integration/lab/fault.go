@@ -41,9 +41,27 @@ const (
 	shortLease = 4 * time.Second
 	// mediumLease outlasts a failover.
 	mediumLease = 8 * time.Second
-	// longLease outlasts a restart, even that of a whole ZooKeeper.
+	// longLease outlasts a restart.
 	longLease = 12 * time.Second
 )
+
+// leaseOn is longer for ZooKeeper to restart in, as its Java takes seconds to start.
+func (f *fault) leaseOn(r *rig) time.Duration {
+	if f.lease == longLease && r.is(testbed.ZooKeeper) {
+		return 2 * longLease
+	}
+	return f.lease
+}
+
+func (j *job) lease() time.Duration { return j.fault.leaseOn(j.rig) }
+
+// leases is for the docs.
+func (f *fault) leases() string {
+	if longer := f.leaseOn(zooKeeper); longer != f.lease {
+		return f.lease.String() + " (" + longer.String() + " on ZooKeeper)"
+	}
+	return f.lease.String()
+}
 
 // A need is what a fault asks of the servers. It returns why they cannot have it, or "".
 type need func(*rig) string

@@ -11,7 +11,7 @@ import (
 // faultPage has every figure of one row, and the timeline of each cell.
 func (r *Results) faultPage(f *fault) string {
 	var page strings.Builder
-	fmt.Fprintf(&page, "# %s\n\n%s The lease is %v.\n\nProof that the fault took effect: %s\n\n", f.title, f.how, f.lease, f.proof)
+	fmt.Fprintf(&page, "# %s\n\n%s The lease is %v.\n\nProof that the fault took effect: %s\n\n", f.title, f.how, f.leases(), f.proof)
 	fmt.Fprintf(&page, "```sh\nmake lab FAULT=%s SETUP=%s\n```\n\n", f.id, f.control)
 	page.WriteString("Each heading below is a `SETUP`, and each timeline is its worst trial. [The method](../README.md#reading-a-timeline) has the key.\n")
 	for _, c := range columns {

@@ -14,8 +14,7 @@ const (
 	// stagger is the time over which a column's trials begin. It is almost a renewal
 	// period of the usual lease, so the fault meets them at every point of it.
 	stagger = 1200 * time.Millisecond
-	// watchTime is how long the lab looks on after a fault has played out. It is more
-	// than a renewal period of any lease.
+	// watchTime is how long the lab looks on after a fault has played out.
 	watchTime = 5 * time.Second
 	// patience is how long the lab waits for what should come, beyond a lease.
 	patience = 15 * time.Second
@@ -74,7 +73,7 @@ func (j *injection) run(ctx context.Context) error {
 	if j.ctx.Err() == nil {
 		j.fault.stage(j)
 	}
-	j.verify(now()-j.origin < j.fault.lease*2/3, "the fault took more than two thirds of a lease to inject")
+	j.verify(now()-j.origin < j.lease()*2/3, "the fault took more than two thirds of a lease to inject")
 	if j.ctx.Err() == nil {
 		j.play()
 	}
@@ -119,7 +118,7 @@ func (j *injection) play() {
 		all.Go(func() { t.awaitSince(last, j.settled, prober, granted) })
 	}
 	defer time.AfterFunc(watchTime, endWatch).Stop()
-	defer time.AfterFunc(j.fault.lease+patience, giveUp).Stop()
+	defer time.AfterFunc(j.lease()+patience, giveUp).Stop()
 	all.Wait()
 	endWatch()
 }
@@ -197,7 +196,7 @@ func (j *injection) verify(ok bool, otherwise string) {
 
 // patient returns the context for something that should come.
 func (j *injection) patient() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(j.ctx, j.fault.lease+patience)
+	return context.WithTimeout(j.ctx, j.lease()+patience)
 }
 
 func (j *injection) expect(what string, trials []*trial, who string, actions ...action) {

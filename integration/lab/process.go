@@ -36,7 +36,7 @@ func (j *injection) spawn(p *process, trials []*trial) error {
 		if p == j.b { // or A and B would always renew together
 			delay = stagger - delay
 		}
-		b.Tasks = append(b.Tasks, task{t.column.id, t.name, t.column.target(j.bed, j.fault.lease), delay})
+		b.Tasks = append(b.Tasks, task{t.column.id, t.name, t.column.target(j.bed, j.lease()), delay})
 	}
 	self, err := os.Executable()
 	if err != nil {

@@ -221,7 +221,7 @@ func (s *session) source(server string) Source {
 const maxDiscards = 2
 
 // injectAll stages the job's fault as often as the plan says, and twice as often if the
-// outcome differs between trials, or the control has not failed.
+// outcome differs between trials, or up to four times as often until the control fails.
 func (j *job) injectAll(ctx context.Context, servers *stand, found *Results) error {
 	cells := map[*column]*Cell{}
 	for _, c := range j.columns {
@@ -250,8 +250,10 @@ func (j *job) injectAll(ctx context.Context, servers *stand, found *Results) err
 			if err := in.tally(ctx, c, cell, failure); err != nil {
 				return err
 			}
-			if cell.varies() || c.id == j.fault.control && !cell.shows(j.fault.breaks) {
-				wanted = 2 * j.Injections
+			if cell.varies() {
+				wanted = max(wanted, 2*j.Injections)
+			} else if c.id == j.fault.control && !cell.shows(j.fault.breaks) {
+				wanted = 4 * j.Injections
 			}
 		}
 		if failure == nil {

@@ -16,7 +16,7 @@ func loseServer(j *injection) {
 	j.stop([]*testbed.Node{j.target}, (*testbed.Node).Kill)
 	j.then = func() {
 		j.awaitFailover()
-		sleep(j.ctx, j.origin+j.fault.lease-watchTime-now()) // so that only a renewal keeps a lock to the end
+		sleep(j.ctx, j.origin+j.lease()-watchTime-now()) // so that only a renewal keeps a lock to the end
 	}
 }
 
@@ -51,7 +51,7 @@ func failOverBehind(j *injection) {
 		if j.awaitFailover(); !j.rig.consensus() {
 			j.verify(j.leader() == behind && !marked(behind), "the replica that was promoted was not behind")
 		}
-		sleep(j.ctx, j.origin+j.fault.lease-now()) // until A's lease has run out
+		sleep(j.ctx, j.origin+j.lease()-now()) // until A's lease has run out
 	}
 }
 
@@ -91,7 +91,7 @@ func freezeLeader(j *injection) {
 	j.must(silent(j.ctx, j.target))
 	j.then = func() {
 		j.awaitFailover()
-		sleep(j.ctx, j.origin+j.fault.lease+2*time.Second-now())
+		sleep(j.ctx, j.origin+j.lease()+2*time.Second-now())
 		j.must(j.target.Thaw(j.ctx))
 	}
 }

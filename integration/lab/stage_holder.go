@@ -32,7 +32,7 @@ func cutHolder(j *injection) {
 }
 
 func (j *injection) verifyNoRenewal() {
-	sleep(j.ctx, j.fault.lease*2/3)
+	sleep(j.ctx, j.lease()*2/3)
 	j.verify(!j.didA(j.origin+inFlight, renewed), "A still renewed a lock")
 }
 

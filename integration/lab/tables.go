@@ -149,7 +149,7 @@ func (w writer) faultIndex() string {
 	rows := [][]string{{"Fault", "`-fault`", "Lease", "Control", "What the control showed"}}
 	for _, f := range faults {
 		c := columnByID(f.control)
-		rows = append(rows, []string{fmt.Sprintf("[%s](%s.md)", f.title, path.Join(w.lab, "faults", f.id)), "`" + f.id + "`", f.lease.String(),
+		rows = append(rows, []string{fmt.Sprintf("[%s](%s.md)", f.title, path.Join(w.lab, "faults", f.id)), "`" + f.id + "`", f.leases(),
 			c.title, w.link(c, f, w.Cells[key(c, f)].sentence())})
 	}
 	return table("---", rows)

@@ -11,15 +11,20 @@ var syncShim = newTool("cc", "-O2", "-shared", "-fPIC", "shim/synced.c", "-o")
 
 // watchSyncs installs the library that tells [Node.CutPower] what was synced.
 func (n *Node) watchSyncs(ctx context.Context) error {
-	switch spec := n.setup.Spec; {
-	case !spec.PowerCuts:
+	if !n.setup.Spec.PowerCuts {
 		return nil
-	case spec.Kind.consensus():
-		return fmt.Errorf("a power cut is staged by shortening files, and %s writes in place: %w", spec.Kind, errors.ErrUnsupported)
-	case spec.FakeTime:
-		return errors.New("choose Spec.PowerCuts or Spec.FakeTime")
 	}
 	return n.install(ctx, "synced.so", syncShim)
+}
+
+func (s *Spec) checkPowerCuts() error {
+	switch {
+	case s.PowerCuts && s.Kind.consensus():
+		return fmt.Errorf("a power cut is staged by shortening files, and %s writes in place: %w", s.Kind, errors.ErrUnsupported)
+	case s.PowerCuts && s.FakeTime:
+		return errors.New("choose Spec.PowerCuts or Spec.FakeTime")
+	}
+	return nil
 }
 
 // CutPower is [Node.Kill], and then cuts each data file to the length that it had

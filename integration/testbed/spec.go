@@ -129,7 +129,7 @@ func (s *Spec) resolve() (server, error) {
 	if (s.Kind == Postgres || s.Kind == MariaDB) && (s.Password || s.TLS || s.Fsync || s.FakeTime || len(s.Config) > 0) {
 		return nil, fmt.Errorf("%s takes only Args", s.Kind)
 	}
-	return srv, nil
+	return srv, s.checkPowerCuts()
 }
 
 // consensus reports whether the servers need a majority to answer at all.
