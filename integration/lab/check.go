@@ -17,6 +17,7 @@ const (
 	twoHolders outcome = "two-holders"
 	noLock     outcome = "no-lock"
 	tokenFell  outcome = "token-fell"
+	holdLost   outcome = "hold-lost"
 )
 
 // shows says whether the trials of a cell have the outcome. The pages' claims use these too.
@@ -25,7 +26,7 @@ var shows = map[outcome]func(Tally) bool{
 	twoHolders:   func(t Tally) bool { return t.Doubled > 0 },
 	noLock:       func(t Tally) bool { return t.Stuck > 0 },
 	tokenFell:    func(t Tally) bool { return t.Fell > 0 },
-	"carries-on": func(t Tally) bool { return t.Stuck == 0 && !t.Down },
+	holdLost:     func(t Tally) bool { return t.Kept < t.Trials },
 	"never-told": func(t Tally) bool { return t.Endless > 0 },
 	"wronged":    func(t Tally) bool { return t.Wronged > 0 },
 	"paid-once":  func(t Tally) bool { return t.PaidTwice[lockAlone]+t.PaidTwice[onceDo] == 0 },

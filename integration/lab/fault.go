@@ -164,7 +164,7 @@ var faults = []*fault{
 		id: "stalled", title: "Leader frozen and thawed",
 		how:     "The leader, or one node of a RedLock, gets `SIGSTOP` for 2 s more than a lease. etcd runs on one thread, so it wakes to its timers before it reads the network.",
 		proof:   "It stopped answering. Where there is a leader, another server took the lead.",
-		covered: dlock.SurvivesNodeLoss, control: "concurrency", breaks: twoHolders, lease: mediumLease, needs: severalServers,
+		covered: dlock.SurvivesNodeLoss, control: "concurrency", breaks: holdLost, lease: mediumLease, needs: severalServers,
 		adapt: oneThread, stage: freezeLeader,
 	},
 	{

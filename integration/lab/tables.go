@@ -149,8 +149,12 @@ func (w writer) faultIndex() string {
 	rows := [][]string{{"Fault", "`-fault`", "Lease", "Control", "What the control showed"}}
 	for _, f := range faults {
 		c := columnByID(f.control)
+		showed := w.Cells[key(c, f)].sentence()
+		if t := w.Cells[key(c, f)].Total(); f.breaks == holdLost {
+			showed += "; A lost its lock in " + t.of(t.Trials-t.Kept)
+		}
 		rows = append(rows, []string{fmt.Sprintf("[%s](%s.md)", f.title, path.Join(w.lab, "faults", f.id)), "`" + f.id + "`", f.leases(),
-			c.title, w.link(c, f, w.Cells[key(c, f)].sentence())})
+			c.title, w.link(c, f, showed)})
 	}
 	return table("---", rows)
 }
