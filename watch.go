@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/internal/outage"
 )
 
@@ -175,11 +176,13 @@ func (c *Client) follow(ctx context.Context, name string, w *watch) {
 	}
 }
 
-// readHolders waits through an outage.
+// readHolders waits through an outage, and for an answer that can be true. With a
+// node out of reach, RedLock lists every ticket that may have a majority.
 func (c *Client) readHolders(ctx context.Context, name string) ([]Entry, error) {
-	for {
+	for retry := c.store.backoff(); ; outage.Sleep(ctx, retry.NextBackOff()) {
 		found, err := c.holders(ctx, name)
-		if !errors.Is(err, ErrUnavailable) {
+		conflict := len(found) > 1 && slices.ContainsFunc(found, func(e backend.Entry) bool { return e.Mode == Write || e.Mode != found[0].Mode })
+		if !conflict && !errors.Is(err, ErrUnavailable) {
 			return c.entries(found), err
 		}
 	}

@@ -16,7 +16,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"iter"
+	"time"
 
 	"github.com/dlock/dlock"
 )
@@ -75,14 +77,23 @@ func Leader(ctx context.Context, c *dlock.Client, name string) (Term, error) {
 	if c == nil {
 		return Term{}, errNoClient
 	}
-	entries, err := c.Inspect(ctx, name)
-	if err != nil {
-		return Term{}, err
+	// With a node out of reach, RedLock shows every candidate that may have a majority.
+	for range 40 {
+		entries, err := c.Inspect(ctx, name)
+		switch terms := termsOf(entries); {
+		case err != nil:
+			return Term{}, err
+		case len(terms) == 0:
+			return Term{}, ErrNoLeader
+		case len(terms) == 1:
+			return terms[0], nil
+		}
+		select {
+		case <-time.After(50 * time.Millisecond):
+		case <-ctx.Done():
+		}
 	}
-	if term := termOf(entries); term != (Term{}) {
-		return term, nil
-	}
-	return Term{}, ErrNoLeader
+	return Term{}, fmt.Errorf("%w: the servers that answer disagree on the leader", dlock.ErrUnavailable)
 }
 
 // Observe yields the present term, and then each new one, with the zero Term while
@@ -100,7 +111,7 @@ func Observe(ctx context.Context, c *dlock.Client, name string) iter.Seq2[Term, 
 				yield(Term{}, err)
 				return
 			}
-			if term := termOf(holders); last == nil || term != *last {
+			if term := cmp.Or(termsOf(holders)...); last == nil || term != *last {
 				if last = &term; !yield(term, nil) {
 					return
 				}
@@ -109,14 +120,14 @@ func Observe(ctx context.Context, c *dlock.Client, name string) iter.Seq2[Term, 
 	}
 }
 
-// termOf finds the leader among a name's entries. Readers and another library's
-// holder keep candidates out, but lead nobody. A leader that has been asked to stop
-// leads until it has.
-func termOf(entries []dlock.Entry) Term {
+// termsOf finds the leader among a name's entries. Readers and another library's
+// holder keep candidates out, but lead nobody, and a holder with no token has yet to
+// be granted the lock. A leader that has been asked to stop leads until it has.
+func termsOf(entries []dlock.Entry) (terms []Term) {
 	for _, e := range entries {
-		if e.Held && e.Mode == dlock.Write && !e.Foreign {
-			return Term{Value: e.Label, Token: e.Token}
+		if e.Held && e.Mode == dlock.Write && !e.Foreign && e.Token != 0 {
+			terms = append(terms, Term{Value: e.Label, Token: e.Token})
 		}
 	}
-	return Term{}
+	return terms
 }
