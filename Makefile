@@ -1,4 +1,4 @@
-# Tests spend their time waiting on leases, and fail when starved of CPU, so the
+# Tests on real servers wait on leases, and fail when starved of CPU, so those
 # packages run one after another. Tests that are marked parallel mostly wait for
 # elections. Vetting is for `make lint`.
 GO_TEST := DLOCK_TESTBED_REQUIRED=1 go test -race -vet=off -p 1 -parallel 4 -timeout 20m
@@ -16,7 +16,8 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 test: prepare postgres ## Run the tests of every module, on real servers
-	set -e; for module in $(MODULES); do (cd $$module && $(GO_TEST) ./...); done
+	$(GO_TEST) -p 2 ./...
+	set -e; for module in $(filter-out .,$(MODULES)); do (cd $$module && $(GO_TEST) ./...); done
 
 test-unit: ## Run the tests that need no server
 	go test -race ./...
