@@ -143,7 +143,8 @@ exec dlock run job -- sh -c 'echo $PPID >guard; perl -e "setpgrp 0, $0; print qq
 
 func TestSignalToParentIsPassedOn(t *testing.T) {
 	t.Parallel()
-	startShell(t, `exec dlock run --min-hold 1h job -- sh -c 'trap "exit 4" TERM; cat <&9 & kill $PPID; wait'`).exits(4)
+	// A child that is forked after the trap would catch and lose a TERM that comes before its exec.
+	startShell(t, `exec dlock run --min-hold 1h job -- sh -c 'cat <&9 & trap "exit 4" TERM; kill $PPID; wait'`).exits(4)
 }
 
 func TestCommandStartsAsFromAShell(t *testing.T) {
