@@ -66,7 +66,7 @@ func run(plan lab.Plan, renderOnly bool) error {
 	if errors.Is(err, context.Canceled) {
 		return errors.New("interrupted: the finished cells are kept, and a full run resumes after them")
 	}
-	return errors.Join(err, publish(results), results.Check(), results.Audit(), results.CheckClaims("."))
+	return errors.Join(err, publish(), results.Check(), results.Audit(), results.CheckClaims("."))
 }
 
 func measure(plan lab.Plan, results *lab.Results) (err error) {
@@ -93,7 +93,12 @@ func commit(ctx context.Context) (string, error) {
 	return name, errors.Join(err, errStatus)
 }
 
-func publish(results *lab.Results) error {
+// publish draws from the file, whose times are rounded, so that anyone gets the same pages from it.
+func publish() error {
+	results, err := lab.Load(lab.ResultsFile)
+	if err != nil {
+		return err
+	}
 	files, err := results.Docs(".")
 	if err != nil {
 		return err
