@@ -17,6 +17,7 @@ check() {
 	DLOCK_TESTBED_REQUIRED=1 go -C integration test -mod=mod -modfile "$work/go.mod" -race -vet=off -parallel 4 -timeout 20m -run "$tests" "$package"
 }
 
-check ./otel . go.opentelemetry.io/otel{,/metric,/trace,/sdk,/sdk/metric}@"$(oldest go.opentelemetry.io/otel)"
+check ./otel . go.opentelemetry.io/otel{,/metric,/trace,/sdk,/sdk/metric}@"$(oldest go.opentelemetry.io/otel)" \
+	go.opentelemetry.io/auto/sdk@"$(oldest go.opentelemetry.io/auto/sdk)"
 check . "${1:-^TestEtcd}" go.etcd.io/etcd/{api,client,client/pkg}/v3@"$(oldest go.etcd.io/etcd/client/v3)" \
 	google.golang.org/grpc@"$(oldest google.golang.org/grpc)"
