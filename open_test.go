@@ -118,3 +118,26 @@ func TestAMonitorRunsFromOpenToClose(t *testing.T) {
 		t.Fatal("Close did not stop the monitor")
 	}
 }
+
+// A rotation that cuts connections fails a call first with that, which names no cause.
+func TestARefusedLoginIsReportedAfterAnotherFailure(t *testing.T) {
+	inWorld(t, func(w world) {
+		var seen recorder
+		opens(w.link, nil)
+		rotating := w.open("scripted://h", seen.option(), dlock.WithCredentials(func(context.Context) (string, string, error) { return "u", "p", nil }))
+		w.link.inject(refuse, "Enqueue")
+		patient := w.begin(rotating.Mutex("a"))
+		time.Sleep(time.Second)
+		w.link.inject(func(context.Context, func()) error { return outage.BadLogin(errors.New("WRONGPASS")) }, "Enqueue")
+		time.Sleep(5 * time.Second)
+		w.link.heal()
+		w.must(<-patient)
+		w.must(rotating.Close())
+
+		retries := seen.of(dlock.EventRetry)
+		if len(retries) != 2 {
+			w.Fatalf("the events are %v, want one for each cause", retries)
+		}
+		w.says(retries[1].Err, "WRONGPASS")
+	})
+}

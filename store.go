@@ -3,7 +3,6 @@ package dlock
 import (
 	"cmp"
 	"context"
-	"errors"
 	"sync"
 	"time"
 
@@ -89,7 +88,7 @@ func (s *store) interrupted(ctx context.Context) error {
 // a rotation, the server may have the new password before the client does.
 func (s *store) classify(err error) error {
 	if err != nil && s.rotating && outage.IsBadLogin(err) {
-		return errors.New(err.Error())
+		return refusedLogin(err.Error())
 	}
 	return err
 }
