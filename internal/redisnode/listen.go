@@ -3,7 +3,6 @@ package redisnode
 import (
 	"context"
 	"errors"
-	"os"
 	"strconv"
 	"strings"
 	"time"
@@ -65,7 +64,7 @@ func (s *server) subscribe() error {
 			wait = s.cfg.timeout()
 		}
 		received, err := receive(sub, wait)
-		if errors.Is(err, os.ErrDeadlineExceeded) && !probing {
+		if timedOut(err) && !probing {
 			// A PING would not show that this is a former master, where no grant is published.
 			probing = true
 			if err = s.client().Publish(s.life, channel, "").Err(); err == nil {

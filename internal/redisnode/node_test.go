@@ -5,7 +5,9 @@ import (
 	"crypto/tls"
 	"errors"
 	"flag"
+	"fmt"
 	"io"
+	"os"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -80,6 +82,18 @@ func TestEveryReplyIsAnOutageOrANamedCause(t *testing.T) {
 	}
 	if backend.IsPermanent(classify(io.EOF)) || !backend.IsPermanent(classify(&tls.CertificateVerificationError{Err: io.EOF})) {
 		t.Error("want a broken connection to be an outage, and a bad certificate not")
+	}
+}
+
+// A tunnel's own error for a deadline.
+type tunnelTimeout struct{ error }
+
+func (tunnelTimeout) Timeout() bool   { return true }
+func (tunnelTimeout) Temporary() bool { return true }
+
+func TestADialersOwnTimeOutCounts(t *testing.T) {
+	if !timedOut(fmt.Errorf("read: %w", tunnelTimeout{io.ErrNoProgress})) || !timedOut(os.ErrDeadlineExceeded) || timedOut(io.EOF) {
+		t.Error("want every time-out to count as one, and nothing else")
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"os"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -80,7 +79,7 @@ func (d *directory) follow() {
 	defer news.Close()
 	for {
 		_, err := receive(news, sentinelPoll)
-		if _, refused := errors.AsType[redis.Error](err); err != nil && !refused && !errors.Is(err, os.ErrDeadlineExceeded) {
+		if _, refused := errors.AsType[redis.Error](err); err != nil && !refused && !timedOut(err) {
 			return
 		}
 		asking, stop := context.WithTimeout(ctx, d.node.cfg.timeout()/2) // another sentinel must be found within a renewal

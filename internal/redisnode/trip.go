@@ -3,7 +3,6 @@ package redisnode
 import (
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -58,7 +57,7 @@ func (t *trip) hurry() bool {
 		return false
 	}
 	if t.written, t.err = true, t.conn.send(t.request, t.commands, t.sent.Add(merge.Stall)); t.err == nil {
-		if t.replies, t.err = t.conn.receive(t.sent.Add(briefTime)); os.IsTimeout(t.err) {
+		if t.replies, t.err = t.conn.receive(t.sent.Add(briefTime)); timedOut(t.err) {
 			t.err = nil
 		}
 	}
@@ -90,14 +89,6 @@ func (t *trip) finish() {
 	} else {
 		t.pool.put(t.conn, t.sent)
 	}
-}
-
-// needsRedial reports whether a new connection could fare better. It may lead to
-// another server, as when a name has moved to the new master, and it logs in anew.
-func needsRedial(reply any) bool {
-	err := errorOf(reply)
-	return err != nil && slices.ContainsFunc([]string{"READONLY", "MOVED", "REDIRECT", "NOAUTH", "DENIED", "Protocol error", "max number"},
-		func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) })
 }
 
 // borrow makes the trip through the application's client.

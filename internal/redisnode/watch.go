@@ -2,8 +2,6 @@ package redisnode
 
 import (
 	"context"
-	"errors"
-	"os"
 	"sync"
 	"time"
 
@@ -189,7 +187,7 @@ func (s *server) feedChannel() string { return s.keys.watchChannel() + "-" + s.c
 func (s *server) receiveChanges(sub *redis.PubSub) (heard bool, err error) {
 	for probing := false; ; {
 		received, err := receive(sub, s.cfg.timeout())
-		if errors.Is(err, os.ErrDeadlineExceeded) && !probing {
+		if timedOut(err) && !probing {
 			// As in subscribe, a PING would not show that this is a former master.
 			probing = true
 			if err = s.client().Publish(s.life, s.feedChannel(), "").Err(); err == nil {
