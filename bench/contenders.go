@@ -31,6 +31,7 @@ const (
 	ours       = "dlock"
 	oursCohort = "dlock+cohort"
 	floor      = "floor"
+	prototype  = "prototype"
 
 	primary = " redis redlock etcd zookeeper "
 	etcds   = " etcd etcd3 "
@@ -67,6 +68,13 @@ var contenders = []contender{
 	{"concurrency+shared", "etcd", "many", etcdSharedMutex},
 	{"zk", zks, rates, zkLock},
 	{"zk", "zookeeper", "parked many", zkLock}, // its waiters take long to leave, so they come only once
+
+	{prototype, "redis", "spread", fencedPrototype},
+	{prototype, "redlock", "alone", fencedPrototype},
+	{prototype, "redis redlock", "hot crowd", fairPrototype},
+	{prototype + "+cohort", "redis", "crowd", inCohorts(16, fairPrototype)},
+	{prototype, "etcd", "alone", etcdPrototype},
+	{prototype, "zookeeper", "crowd", zkPrototype},
 
 	{floor, "redis redlock", "alone", tuning{}.floor},
 	{floor + "+pipeline", "redis redlock", "spread", tuning{pipeline: true}.floor},

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"net"
 	"sync"
 
@@ -97,5 +98,20 @@ func etcdFloor(t *trial) (lockFunc, error) {
 	return func(ctx context.Context, name string) (unlockFunc, error) {
 		_, err := p.Put(ctx, name, "")
 		return func() error { _, err := p.Delete(ctx, name); return err }, err
+	}, err
+}
+
+// etcdPrototype stores a key under a new ID, as storage format 1 has it, and reads the
+// directory in the same transaction. See prototype_redis.go for what a prototype is.
+func etcdPrototype(t *trial) (lockFunc, error) {
+	p, err := connectEtcd(t)
+	if err != nil {
+		return nil, err
+	}
+	s, err := p.newSession()
+	return func(ctx context.Context, name string) (unlockFunc, error) {
+		key := name + "/" + rand.Text()
+		_, err := p.Txn(ctx).Then(clientv3.OpPut(key, "", clientv3.WithLease(s.Lease())), clientv3.OpGet(name+"/", clientv3.WithPrefix())).Commit()
+		return func() error { _, err := p.Delete(context.Background(), key); return err }, err
 	}, err
 }

@@ -79,7 +79,10 @@ type result struct {
 func (r result) name() string { return r.Backend + " " + r.Workload + " " + r.Contender }
 
 func (r result) isOurs() bool { return strings.HasPrefix(r.Contender, ours) }
-func (r result) isPeer() bool { return !r.isOurs() && !strings.HasPrefix(r.Contender, floor) }
+
+func (r result) isPeer() bool {
+	return !r.isOurs() && !strings.HasPrefix(r.Contender, floor) && !strings.HasPrefix(r.Contender, prototype)
+}
 
 func (r result) sorted(m metric) (values []float64) {
 	for _, s := range r.Rounds {

@@ -32,6 +32,7 @@ type trial struct {
 	stop    context.CancelFunc
 	closers []func()
 	sent    map[string]*traffic // by server
+	tickets atomic.Int64        // those of fairPrototype
 }
 
 func (w workload) try(ctx context.Context, servers site, c contender, window time.Duration) (sample, error) {
