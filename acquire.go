@@ -102,7 +102,7 @@ func (l *lock) takeNames(ctx context.Context, lease *Lease, limit waitLimit) err
 		}
 	}
 	if len(l.names) > 1 {
-		limit.building = lease.ctx
+		limit.building = lease.Context()
 	}
 	for i, name := range l.names {
 		if lease.tickets[i] != nil {

@@ -1,7 +1,6 @@
 package dlock
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"time"
@@ -12,7 +11,7 @@ import (
 // This file enforces the deadline, and is the only place where a hold is lost.
 // A loss starts at a ticket and reaches every lease that shares it.
 //
-// The test is in ticket.checkLocked. The timer that Lease.begin starts leads there,
+// The test is in ticket.checkLocked. The timer that Lease.armLocked sets leads there,
 // and so do Err, Unlock, Put and each renewal's reply, in case the timer is late.
 
 func passed(deadline time.Time) bool { return clock.Passed(time.Now(), deadline) }
@@ -22,11 +21,39 @@ func (l *Lease) validUntilLocked() time.Time {
 	return first.validUntilLocked()
 }
 
-// armLocked sets the timer to the deadline as it stands. Renewals do not touch
-// the timer: when it fires, expire looks at the validity again.
+// armLocked sets the lease's timer to the deadline as it stands, unless lookAheadLocked
+// will come in time to do that. Renewals do not touch the timer: when it fires,
+// expire looks at the validity again.
 func (l *Lease) armLocked() {
-	if l.timer != nil && l.ctx.Err() == nil {
-		l.timer.Reset(time.Until(l.validUntilLocked()) - l.lock.client.grace)
+	c := l.lock.client
+	if l.granted.IsZero() || l.ended != nil {
+		return
+	}
+	if deadline := l.validUntilLocked().Add(-c.grace); l.timer != nil {
+		l.timer.Reset(time.Until(deadline))
+	} else if deadline.Before(c.horizon) {
+		l.timer = time.AfterFunc(time.Until(deadline), l.expire)
+	}
+}
+
+// lookAheadLocked gives a timer to each lease whose deadline is before the horizon, and runs
+// again halfway there. Most leases are renewed or unlocked first, and never need one.
+// Unlike the watchdog, it waits for no request.
+func (c *Client) lookAheadLocked() {
+	c.horizon = time.Now().Add(c.ttl / 2)
+	c.horizonTimer = time.AfterFunc(c.ttl/4, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.store.accepting.Err() == nil {
+			c.lookAheadLocked()
+		}
+	})
+	for t := range c.tickets {
+		for _, l := range t.leases {
+			if l.timer == nil {
+				l.armLocked()
+			}
+		}
 	}
 }
 
@@ -42,11 +69,11 @@ func (l *Lease) expire() {
 // because after a pause the holder may run before the timer does.
 func (l *Lease) checkLocked() error {
 	for _, t := range l.tickets {
-		if t != nil && l.ctx.Err() == nil && t.checkLocked() != nil {
+		if t != nil && l.ended == nil && t.checkLocked() != nil {
 			l.loseLocked(t.lost, time.Now()) // does nothing unless t was lost before it was attached
 		}
 	}
-	return context.Cause(l.ctx)
+	return l.ended
 }
 
 // checkLocked returns why the hold is lost, or nil.
@@ -102,19 +129,21 @@ func (t *ticket) loseLocked(cause error, graceEnd time.Time) {
 // that clean-up never takes from the time that the holder has to stop, or from
 // what ValidUntil has told it.
 func (l *Lease) loseLocked(cause error, graceEnd time.Time) {
-	if l.ctx.Err() != nil {
+	if l.ended != nil {
 		return
 	}
 	l.outcome = cause
 	l.endLocked(cause)
-	if l.timer == nil { // nobody holds it yet: lock.attempt sees the context end, and releases
+	if l.granted.IsZero() { // nobody holds it yet: lock.attempt sees the context end, and releases
 		return
 	}
 	l.report(l.mode, time.Now(), cause)
 	if l.promised.After(graceEnd) && !errors.Is(cause, errVanished) {
 		graceEnd = l.promised
 	}
-	l.timer.Stop()
+	if l.timer != nil {
+		l.timer.Stop()
+	}
 	l.timer = time.AfterFunc(time.Until(graceEnd), func() {
 		l.lock.client.mu.Lock()
 		defer l.lock.client.mu.Unlock()
@@ -122,10 +151,15 @@ func (l *Lease) loseLocked(cause error, graceEnd time.Time) {
 	})
 }
 
-// endLocked ends the lease's context, unless it has ended. A nil cause is an unlock.
+// endLocked ends the lease and its context, unless they have ended.
 func (l *Lease) endLocked(cause error) {
-	if l.ctx.Err() == nil && !l.granted.IsZero() {
+	if l.ended != nil {
+		return
+	}
+	if l.ended = cause; !l.granted.IsZero() {
 		l.lock.client.held--
 	}
-	l.cancel(cause)
+	if l.cancel != nil {
+		l.cancel(cause)
+	}
 }

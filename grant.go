@@ -11,10 +11,9 @@ import (
 // it to the caller.
 
 func newLease(ctx context.Context, of *lock) *Lease {
-	l := &Lease{lock: of, mode: of.mode}
+	l := &Lease{lock: of, values: ctx, mode: of.mode}
 	l.tickets = slices.Grow(l.one[:0], len(of.names))[:len(of.names)]
 	l.outer, _ = ctx.Value(leaseKey{}).(*Lease)
-	l.ctx, l.cancel = context.WithCancelCause(context.WithValue(context.WithoutCancel(ctx), leaseKey{}, l))
 	of.client.holds.add(1)
 	return l
 }
@@ -75,7 +74,7 @@ func (l *Lease) attachLocked(i int, t *ticket) {
 	t.leases = append(t.leases, l)
 }
 
-// begin starts the deadline's timer, if the lease is still good.
+// begin starts the hold, if the lease is still good.
 func (l *Lease) begin() error {
 	c := l.lock.client
 	c.mu.Lock()
@@ -88,7 +87,7 @@ func (l *Lease) begin() error {
 	}
 	l.granted = time.Now()
 	c.held++
-	l.timer = time.AfterFunc(l.validUntilLocked().Sub(l.granted)-c.grace, l.expire)
+	l.armLocked()
 	if l.lock.maxHold > 0 {
 		limit := l.granted.Add(l.lock.maxHold).Add(c.grace)
 		for _, t := range l.tickets {

@@ -73,9 +73,7 @@ func (l *lock) tryAhead(ctx context.Context, lease *Lease, limit waitLimit) erro
 		case first == nil:
 			first = lease.add(i, tickets[i])
 		default:
-			l.client.mu.Lock()
-			removals = append(removals, tickets[i].removeLocked().start())
-			l.client.mu.Unlock()
+			removals = append(removals, tickets[i].remove())
 		}
 	}
 	l.client.store.linger(ctx, first, removals...)

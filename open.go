@@ -1,6 +1,7 @@
 package dlock
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -88,6 +89,7 @@ func newClient(cfg config) *Client {
 		required: cfg.require,
 		opened:   make(chan struct{}),
 		tickets:  map[*ticket]struct{}{},
+		parked:   map[string]int{},
 		cohorts:  map[cohortKey]*cohort{},
 		watches:  map[string]*watch{},
 	}
@@ -115,6 +117,7 @@ func (c *Client) attach(b backend.Backend) error {
 		c.ttl, c.grace, c.offset = settings.TTL, settings.GracePeriod(), settings.TokenOffset
 		c.store.attach(b, c.ttl)
 		c.nextRound, c.roundTimer = time.Now().Add(c.ttl/3), time.NewTimer(c.ttl/3)
+		c.lookAheadLocked()
 		c.store.tasks.run(c.watchdog)
 		close(c.opened)
 	}
@@ -133,6 +136,7 @@ func (c *Client) attach(b backend.Backend) error {
 // open the client again.
 func (c *Client) keepOpening(open func(context.Context) (backend.Backend, error)) {
 	s, began := c.store, time.Now()
+	var reported reports
 	for retry := outage.Backoff(2 * outage.Limit); ; {
 		ctx, cancel := context.WithTimeout(s.accepting, outage.Limit)
 		b, err := open(ctx)
@@ -147,7 +151,7 @@ func (c *Client) keepOpening(open func(context.Context) (backend.Backend, error)
 			pause = time.Second
 		}
 		c.opening.note(err)
-		s.events.retry(s.accepting, &c.opening, Event{Start: began, Err: err})
+		s.events.retry(s.accepting, &reported, Event{Start: began, Err: err})
 		if !outage.Sleep(s.accepting, pause) {
 			return
 		}
@@ -161,7 +165,7 @@ func (c *Client) checkOpen() error {
 	if c.isOpen() {
 		return nil
 	}
-	return c.opening.last()
+	return cmp.Or(c.opening.last(), errNoAnswer)
 }
 
 // checkRequired returns why the client may grant nothing now, or nil.

@@ -24,7 +24,7 @@ type removal struct {
 	confirmed bool // the server is known to have had the ticket, so a failure is worth an event
 	begun     time.Time
 	pass      pass // for startHere, run and the sweep, one after another; a hedge has its own
-	failure   lastFailure
+	reports   reports
 	attempts  atomic.Int32 // those begun
 	settled   atomic.Bool  // no more attempts are needed
 
@@ -40,8 +40,15 @@ type removal struct {
 func (t *ticket) removeLocked() *removal {
 	c := t.client
 	delete(c.tickets, t)
+	t.setWakeLocked(nil)
 	c.store.tasks.add(1)
 	return &removal{ticket: t, confirmed: t.held || !t.until.IsZero(), begun: time.Now(), done: make(chan struct{})}
+}
+
+func (t *ticket) remove() *removal {
+	t.client.mu.Lock()
+	defer t.client.mu.Unlock()
+	return t.removeLocked().start()
 }
 
 // start does not block, and takes no lock.
@@ -130,7 +137,7 @@ func (r *removal) settle(status backend.Status, err error) bool {
 	t, s := r.ticket, r.ticket.client.store
 	if err != nil && !backend.IsPermanent(err) {
 		if r.confirmed {
-			s.events.retry(s.connected, &r.failure, Event{Names: []string{t.Name}, Mode: t.Mode, Start: r.begun, Err: err})
+			s.events.retry(s.connected, &r.reports, Event{Names: []string{t.Name}, Mode: t.Mode, Start: r.begun, Err: err})
 		}
 		return false
 	}

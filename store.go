@@ -10,6 +10,7 @@ import (
 
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/internal/ability"
+	"github.com/dlock/dlock/internal/merge"
 	"github.com/dlock/dlock/internal/outage"
 	"github.com/dlock/dlock/internal/warm"
 )
@@ -34,7 +35,7 @@ type store struct {
 
 	// What each lock and unlock would otherwise allocate. The pools are the client's
 	// own because a channel or a timer cannot leave its testing/synctest bubble.
-	waiters, timers sync.Pool
+	requests, timers sync.Pool
 
 	accepting, connected context.Context // end when Close begins, and when it lets go of the backend
 	refuse, disconnect   context.CancelFunc
@@ -50,7 +51,7 @@ func newStore(events *eventQueue, rotating bool) *store {
 	s := &store{events: events, rotating: rotating}
 	s.accepting, s.refuse = context.WithCancel(context.Background())
 	s.connected, s.disconnect = context.WithCancel(context.Background())
-	s.waiters.New = func() any { return &waiter{answered: make(chan struct{}, 1)} }
+	s.requests.New = func() any { return &request{answered: make(chan struct{}, 1)} }
 	s.timers.New = func() any { return time.NewTimer(answerTime) }
 	s.tasks.pool = warm.New(s.accepting.Done())
 	return s
@@ -110,10 +111,10 @@ func (s *store) requestTime(failures int) time.Duration {
 
 // beginEnqueue takes no caller's context: a request that is cut short has an unknown
 // outcome, and could land after its own clean-up.
-func (s *store) beginEnqueue(t *backend.Ticket, try bool, failures int, to ability.Answerer) {
+func (s *store) beginEnqueue(t *backend.Ticket, try bool, u merge.Urgency, failures int, to ability.Answerer) {
 	limit := s.requestTime(failures)
 	if s.async != nil {
-		s.async.BeginEnqueue(t, try, limit, to)
+		s.async.BeginEnqueue(t, try, u, limit, to)
 		return
 	}
 	s.tasks.run(func() {
@@ -123,14 +124,8 @@ func (s *store) beginEnqueue(t *backend.Ticket, try bool, failures int, to abili
 	})
 }
 
-// beginWait needs a ctx that ends when the caller must leave, because it blocks if
-// the backend is known to return at once then.
 func (s *store) beginWait(ctx context.Context, t *backend.Ticket, to ability.Answerer) {
-	if s.prompt {
-		to.Answer(s.wait(ctx, t))
-	} else {
-		s.tasks.run(func() { to.Answer(s.wait(ctx, t)) })
-	}
+	s.tasks.run(func() { to.Answer(s.wait(ctx, t)) })
 }
 
 // wait takes the end of ctx for a wake-up, not for a failure.

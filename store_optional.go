@@ -111,7 +111,7 @@ func (s *store) checkWatch() error {
 // watch follows checkWatch. It returns nil when ctx ends, or an error that
 // retrying cannot cure.
 func (s *store) watch(ctx context.Context, name string, changed func()) error {
-	var failure lastFailure
+	var reported reports
 	for retry, start := s.backoff(), time.Now(); ctx.Err() == nil; outage.Sleep(ctx, retry.NextBackOff()) {
 		err := s.classify(s.backend.(backend.Watcher).Watch(ctx, name, changed))
 		switch {
@@ -119,7 +119,7 @@ func (s *store) watch(ctx context.Context, name string, changed func()) error {
 		case backend.IsPermanent(err):
 			return outage.Explain(ctx, err)
 		default:
-			s.events.retry(ctx, &failure, Event{Names: []string{name}, Start: start, Err: err})
+			s.events.retry(ctx, &reported, Event{Names: []string{name}, Start: start, Err: err})
 		}
 	}
 	return nil
@@ -143,7 +143,7 @@ func (s *store) names(ctx context.Context, yield func(string) bool) error {
 	if err != nil {
 		return err
 	}
-	var failure lastFailure
+	var reported reports
 	furthest, since := 0, time.Now()
 	for retry := s.backoff(); s.interrupted(ctx) == nil; outage.Sleep(ctx, retry.NextBackOff()) {
 		seen := 0
@@ -165,7 +165,7 @@ func (s *store) names(ctx context.Context, yield func(string) bool) error {
 		if backend.IsPermanent(err) || time.Since(since) >= outage.Limit {
 			return outage.Explain(ctx, err)
 		}
-		s.events.retry(ctx, &failure, Event{Start: since, Err: err})
+		s.events.retry(ctx, &reported, Event{Start: since, Err: err})
 	}
 	return s.interrupted(ctx)
 }
@@ -187,6 +187,7 @@ func askFor[T any](ctx context.Context, s *store, limit time.Duration, names []s
 	var failure lastFailure
 	answer := make(chan T, 1)
 	s.tasks.run(func() {
+		var reported reports
 		for retry, start := s.backoff(), time.Now(); bounded.Err() == nil; outage.Sleep(bounded, retry.NextBackOff()) {
 			attempt, stop := context.WithTimeout(bounded, outage.Limit/2)
 			result, err := request(attempt)
@@ -200,7 +201,7 @@ func askFor[T any](ctx context.Context, s *store, limit time.Duration, names []s
 				cancel()
 			case bounded.Err() == nil: // an attempt that was cut short says less than the one before it
 				failure.note(err)
-				s.events.retry(ctx, &failure, Event{Names: names, Start: start, Err: err})
+				s.events.retry(ctx, &reported, Event{Names: names, Start: start, Err: err})
 			}
 		}
 	})
@@ -213,5 +214,5 @@ func askFor[T any](ctx context.Context, s *store, limit time.Duration, names []s
 	if s.accepting.Err() != nil {
 		return none, ErrClosed
 	}
-	return none, failure.explain(ctx)
+	return none, explain(ctx, failure.last())
 }

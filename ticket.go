@@ -46,7 +46,8 @@ func (c *Client) newTicket(like backend.Ticket) *ticket {
 func (t *ticket) park(s backend.State, wake func()) {
 	t.client.mu.Lock()
 	defer t.client.mu.Unlock()
-	t.parked, t.wake = time.Now(), wake
+	t.parked = time.Now()
+	t.setWakeLocked(wake)
 	t.restateLocked(s, t.parked)
 }
 
@@ -59,7 +60,8 @@ func (t *ticket) grant(s backend.State, margin time.Duration) bool {
 	if clock.Passed(now, t.until.Add(-t.client.grace-margin)) {
 		return false
 	}
-	t.held, t.token, t.wake = true, s.Token, nil
+	t.held, t.token = true, s.Token
+	t.setWakeLocked(nil)
 	return true
 }
 

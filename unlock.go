@@ -68,7 +68,7 @@ func (l *Lease) releaseLocked(removals []*removal) []*removal {
 		return nil
 	}
 	l.released = true
-	l.endLocked(nil)
+	l.endLocked(context.Canceled)
 	if l.timer != nil {
 		l.timer.Stop()
 	}
@@ -78,6 +78,7 @@ func (l *Lease) releaseLocked(removals []*removal) []*removal {
 		}
 		t.leases = slices.DeleteFunc(t.leases, func(other *Lease) bool { return other == l })
 		if len(t.leases) == 0 && !t.passOnLocked() {
+			t.noteTurnLocked()
 			removals = append(removals, t.removeLocked())
 		}
 	}
@@ -88,7 +89,7 @@ func (l *Lease) releaseLocked(removals []*removal) []*removal {
 
 // report tells the observers that the hold has ended.
 func (l *Lease) report(mode Mode, ended time.Time, lost error) {
-	l.lock.client.store.events.emit(l.ctx, Event{
+	l.lock.client.store.events.emit(l.values, Event{
 		Kind: EventHold, Names: l.lock.names, Mode: mode, Token: l.Token(),
 		Start: l.granted, Duration: ended.Sub(l.granted), Err: lost,
 	})

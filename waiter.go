@@ -15,36 +15,30 @@ import (
 // goroutine. It only begins each request and awaits the answer. So the caller can
 // leave whatever the network does, and the clean-up can still follow the request.
 //
-// It needs no mutex. The caller's goroutine owns it, until leave hands it to one that
-// awaits a request still in flight. Only Answer runs elsewhere. After a grant the
-// waiter goes back to a pool, so nothing may keep it.
+// It needs no mutex, and lives on the caller's stack. Other goroutines see only its
+// request and its ticket.
 type waiter struct {
 	client *Client
 	caller context.Context
 	waitLimit
 	left    error // why the caller must leave, once it must
-	failure lastFailure
+	failure error // the last, unless a request has succeeded since
+	reports reports
 
-	pass            pass
 	ticket          *ticket
 	stored          bool // the ticket may be on the server
 	failures        int  // requests that have failed in a row
 	futile          int  // quick wake-ups in a row that brought no grant
 	retries, pauses *backoff.ExponentialBackOff
 
-	// At most one request is in flight. Answer sets state and err, and then sends
-	// on answered. The owner reads them only after it has received that.
-	inFlight bool // the caller had to leave before the answer came
-	answered chan struct{}
-	state    backend.State
-	err      error
+	req      *request // nil until it is needed, and while the ticket is parked
+	inFlight bool     // the caller had to leave before the answer came
 }
 
 // obtain returns a ticket that holds name.
 func (l *lock) obtain(ctx context.Context, name string, limit waitLimit) (*ticket, error) {
 	c, since := l.client, time.Now()
-	w := c.store.waiters.Get().(*waiter)
-	w.client, w.caller, w.waitLimit = c, ctx, limit
+	w := waiter{client: c, caller: ctx, waitLimit: limit}
 	if w.enter(&c.store.newcomers); w.left == nil { // a crowd waits here, where a call has no ticket yet
 		owner := c.owner
 		owner.Label = l.label
@@ -52,10 +46,8 @@ func (l *lock) obtain(ctx context.Context, name string, limit waitLimit) (*ticke
 	}
 	err := w.run()
 	if err == nil {
-		t := w.ticket
-		*w = waiter{answered: w.answered}
-		c.store.waiters.Put(w)
-		return t, nil
+		w.returnRequest()
+		return w.ticket, nil
 	}
 	if r := w.leave(); r != nil {
 		c.store.linger(ctx, err, r)
@@ -73,7 +65,7 @@ func (w *waiter) run() error {
 			return nil
 		case w.left != nil:
 		case err == nil:
-			w.failure.clear()
+			w.failure = nil
 			w.failures, w.retries = 0, nil
 			w.enter(&s.returning)
 		case err == ErrBusy: //nolint:errorlint // only step's own verdict counts, not a backend's error
@@ -81,9 +73,9 @@ func (w *waiter) run() error {
 		case backend.IsPermanent(err):
 			return outage.Explain(w.caller, err)
 		case s.interrupted(w.caller) == nil:
-			w.failure.note(err)
+			w.failure = err
 			w.failures++
-			s.events.retry(w.caller, &w.failure, Event{Names: []string{w.ticket.Name}, Mode: w.ticket.Mode, Start: w.ticket.Since, Err: err})
+			s.events.retry(w.caller, &w.reports, Event{Names: []string{w.ticket.Name}, Mode: w.ticket.Mode, Start: w.ticket.Since, Err: err})
 			w.retries = cmp.Or(w.retries, s.backoff())
 			w.sleep(w.retries.NextBackOff())
 			w.enter(&s.retrying)
@@ -96,7 +88,7 @@ func (w *waiter) run() error {
 func (w *waiter) step() (held bool, err error) {
 	try, fresh := w.over(), !w.stored
 	w.stored = true
-	w.client.store.beginEnqueue(&w.ticket.Ticket, try, w.failures, w)
+	w.client.store.beginEnqueue(&w.ticket.Ticket, try, w.ticket.urgency(fresh && !try), w.failures, w.request())
 	state, err := w.answer()
 	if w.inFlight {
 		return false, err
@@ -104,7 +96,7 @@ func (w *waiter) step() (held bool, err error) {
 	if err == nil && state.Status == backend.Unknown {
 		err = errNoAnswer
 	}
-	w.pass.leave(err == nil)
+	w.req.pass.leave(err == nil)
 
 	switch {
 	case err != nil:
@@ -139,14 +131,13 @@ func (w *waiter) wait(queued backend.State) (backend.State, error) {
 	if !w.giveUp.IsZero() {
 		defer time.AfterFunc(time.Until(w.giveUp), wake).Stop()
 	}
-	w.failure.clear()
+	w.failure = nil
 	if w.ticket.park(queued, wake); w.mustLeave() { // Close wakes only those that are parked
 		return backend.State{}, w.left
 	}
 
 	began := time.Now()
-	w.client.store.beginWait(ctx, &w.ticket.Ticket, w)
-	state, err := w.answer()
+	state, err := w.awaitTurn(ctx)
 	if err == nil && state.Status != backend.Held {
 		if pause := w.pace(time.Since(began)); pause > 0 {
 			outage.Sleep(ctx, pause)
@@ -176,7 +167,7 @@ func (w *waiter) accept(grant backend.State) (held bool, err error) {
 	if t.grant(grant, (c.ttl-c.grace)/4) {
 		return true, nil
 	}
-	c.store.beginRenew(&t.Ticket, w.failures, w)
+	c.store.beginRenew(&t.Ticket, w.failures, w.request())
 	renewed, err := w.answer()
 	if w.inFlight {
 		return false, err
@@ -205,7 +196,5 @@ func (w *waiter) discard() *removal {
 	if !w.stored {
 		return nil
 	}
-	w.client.mu.Lock()
-	defer w.client.mu.Unlock()
-	return w.ticket.removeLocked().start()
+	return w.ticket.remove()
 }

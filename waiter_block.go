@@ -1,6 +1,7 @@
 package dlock
 
 import (
+	"context"
 	"time"
 
 	"github.com/dlock/dlock/backend"
@@ -13,11 +14,11 @@ func (w *waiter) mustLeave() bool {
 	switch {
 	case w.left != nil:
 	case w.caller.Err() != nil:
-		w.left = w.failure.explain(w.caller)
+		w.left = explain(w.caller, w.failure)
 	case w.client.store.accepting.Err() != nil:
 		w.left = ErrClosed
 	case !w.deadline.IsZero() && !time.Now().Before(w.deadline):
-		w.left = w.failure.explain(w.caller)
+		w.left = explain(w.caller, w.failure)
 	case w.building != nil && w.building.Err() != nil:
 		w.left = errStartOver
 	}
@@ -54,40 +55,81 @@ func (w *waiter) sleep(d time.Duration) {
 }
 
 func (w *waiter) enter(g *gate) {
-	if turn := g.join(&w.pass); turn != nil {
+	if turn := g.join(&w.request().pass); turn != nil {
 		await(w, turn)
 	}
 }
 
-// Answer ends the request in flight. It can come from any goroutine.
-func (w *waiter) Answer(state backend.State, err error) {
-	w.state, w.err = state, err
-	w.answered <- struct{}{}
+// A request is a waiter's place at a gate, and then the answer that it awaits. It is
+// used again, so nothing may keep it once it has been answered.
+type request struct {
+	pass pass
+
+	// Answer sets state and err, and then sends on answered. They are read only after that.
+	answered chan struct{}
+	state    backend.State
+	err      error
+}
+
+// Answer can come from any goroutine.
+func (r *request) Answer(state backend.State, err error) {
+	r.state, r.err = state, err
+	r.answered <- struct{}{}
+}
+
+func (w *waiter) request() *request {
+	if w.req == nil {
+		w.req = w.client.store.requests.Get().(*request)
+	}
+	return w.req
+}
+
+// returnRequest needs a request that is neither in flight nor at a gate.
+func (w *waiter) returnRequest() {
+	if w.req != nil {
+		w.client.store.requests.Put(w.req)
+		w.req = nil
+	}
+}
+
+// awaitTurn needs a ctx that ends when the caller must leave, because it blocks in
+// the backend if that is known to return at once then.
+func (w *waiter) awaitTurn(ctx context.Context) (backend.State, error) {
+	s := w.client.store
+	if !s.prompt {
+		s.beginWait(ctx, &w.ticket.Ticket, w.request())
+		return w.answer()
+	}
+	w.returnRequest()
+	state, err := s.wait(ctx, &w.ticket.Ticket)
+	return state, s.classify(err)
 }
 
 // answer follows the beginning of a request. If the caller must leave first, the
 // request stays in flight.
 func (w *waiter) answer() (backend.State, error) {
-	if w.inFlight = !await(w, w.answered); w.inFlight {
+	if w.inFlight = !await(w, w.req.answered); w.inFlight {
 		return backend.State{}, w.left
 	}
-	return w.state, w.client.store.classify(w.err)
+	return w.req.state, w.client.store.classify(w.req.err)
 }
 
 // leave cleans up after a call that has failed, and returns the removal if there
 // is one. A request in flight may be getting a grant right now, and a removal that
 // overtook it would leave the lock blocked for a TTL. So that follows the answer.
 func (w *waiter) leave() *removal {
+	req, t := w.request(), w.ticket
 	if !w.inFlight {
-		w.pass.leave(false)
+		req.pass.leave(false)
+		w.returnRequest()
 		return w.discard()
 	}
 	removed := make(chan struct{})
 	w.client.store.tasks.run(func() {
 		defer close(removed)
-		<-w.answered
-		w.pass.leave(w.err == nil)
-		<-w.discard().done
+		<-req.answered
+		req.pass.leave(req.err == nil)
+		<-t.remove().done
 	})
 	return &removal{done: removed}
 }

@@ -185,3 +185,20 @@ func TestARenewalSlowerThanItsPeriodStillCounts(t *testing.T) {
 		w.must(lease.Unlock())
 	})
 }
+
+// A lease gets its timer and its context late, and that must not show.
+func TestALeaseEndsOnTimeWheneverItBegan(t *testing.T) {
+	for began := time.Duration(0); began < ttl; began += ttl / 13 {
+		inWorld(t, func(w world) {
+			w.link.inject(hang, "Renew")
+			time.Sleep(began)
+			watched, ignored := w.lock(w.client.Mutex("a")), w.lock(w.client.Mutex("b"))
+			<-watched.Context().Done()
+			w.at(began+ttl-grace, "the lease ended")
+			if synctest.Wait(); w.client.Stats().Held != 0 {
+				w.Fatal("a lease that nobody looks at has not ended")
+			}
+			w.is(context.Cause(ignored.Context()), dlock.ErrLost)
+		})
+	}
+}

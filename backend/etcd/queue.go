@@ -15,35 +15,50 @@ import (
 type queue struct {
 	dir     string
 	rev     int64
-	entries []*backend.Entry // by Token, which is the create revision; copies of a queue share them
+	entries []*entry         // by rev; copies of a queue share them
 	holders []backend.Ticket // the leading entries that hold
+}
+
+// An entry is as much of a key as the rule needs. Each client that waits for a name
+// keeps one for every ticket of it.
+type entry struct {
+	id      string
+	rev     int64 // the create revision
+	mode    backend.Mode
+	permits int
+	foreign bool
+}
+
+func (e *entry) ticket() backend.Ticket {
+	return backend.Ticket{ID: e.id, Mode: e.mode, Permits: e.permits}
 }
 
 // A listing is a queue as one read found it. It is shared, and never changed.
 type listing struct {
 	queue
+	values  map[*entry][]byte
 	partial bool     // the read's limit left some keys out
 	revoked []string // the IDs that have a mark
 }
 
 func newListing(dir string, rev int64, reply *pb.RangeResponse) *listing {
-	l := &listing{queue: queue{dir: dir, rev: rev}, partial: reply.More}
+	l := &listing{queue: queue{dir: dir, rev: rev}, values: make(map[*entry][]byte, len(reply.Kvs)), partial: reply.More}
 	for _, kv := range reply.Kvs {
 		if id, ok := idIn(dir, kv.Key); ok {
-			l.entries = append(l.entries, newEntry(id, kv))
+			e := newEntry(id, kv)
+			l.entries, l.values[e] = append(l.entries, e), kv.Value
 		} else if id, ok := strings.CutSuffix(id, mark); ok {
 			l.revoked = append(l.revoked, id)
 		}
 	}
-	slices.SortStableFunc(l.entries, func(a, b *backend.Entry) int { return cmp.Compare(a.Token, b.Token) })
+	slices.SortStableFunc(l.entries, func(a, b *entry) int { return cmp.Compare(a.rev, b.rev) })
 	l.admit()
 	return l
 }
 
-func newEntry(id string, kv *mvccpb.KeyValue) *backend.Entry {
+func newEntry(id string, kv *mvccpb.KeyValue) *entry {
 	e := backend.Decode("", kv.Value)
-	e.ID, e.Token = id, kv.CreateRevision
-	return &e
+	return &entry{id, kv.CreateRevision, e.Mode, e.Permits, e.Foreign}
 }
 
 // apply makes the change that ev describes, and returns the ID that it concerns.
@@ -58,7 +73,7 @@ func (q *queue) apply(ev *mvccpb.Event) string {
 		q.entries = append(q.entries, newEntry(id, ev.Kv))
 		return id
 	}
-	switch i := slices.IndexFunc(q.entries, func(e *backend.Entry) bool { return e.ID == id }); {
+	switch i := slices.IndexFunc(q.entries, func(e *entry) bool { return e.id == id }); {
 	case i < 0:
 	case ev.Type == mvccpb.PUT:
 		q.entries[i] = newEntry(id, ev.Kv)
@@ -83,10 +98,10 @@ func without[E any](s []E, i int) []E {
 func (q *queue) admit() []backend.Ticket {
 	before := len(q.holders)
 	for _, e := range q.entries[before:] {
-		if !q.fits(e.Ticket) {
+		if !q.fits(e.ticket()) {
 			break
 		}
-		q.holders = append(q.holders, e.Ticket)
+		q.holders = append(q.holders, e.ticket())
 	}
 	return q.holders[before:]
 }
@@ -111,19 +126,19 @@ func (q *queue) agrees(t backend.Ticket) error {
 	if t.Mode != backend.Permit {
 		return nil
 	}
-	i := slices.IndexFunc(q.entries, func(e *backend.Entry) bool { return e.Mode == backend.Permit })
+	i := slices.IndexFunc(q.entries, func(e *entry) bool { return e.mode == backend.Permit })
 	if i < 0 {
 		return nil
 	}
-	_, err := t.Blockers([]backend.Ticket{q.entries[i].Ticket})
+	_, err := t.Blockers([]backend.Ticket{q.entries[i].ticket()})
 	return err
 }
 
 // status is where the ticket created at rev stands.
 func (q *queue) status(id string, rev int64) backend.Status {
-	i, found := slices.BinarySearchFunc(q.entries, rev, func(e *backend.Entry, rev int64) int { return cmp.Compare(e.Token, rev) })
+	i, found := slices.BinarySearchFunc(q.entries, rev, func(e *entry, rev int64) int { return cmp.Compare(e.rev, rev) })
 	switch {
-	case !found || q.entries[i].ID != id || q.entries[i].Foreign:
+	case !found || q.entries[i].id != id || q.entries[i].foreign:
 		return backend.Gone
 	case i < len(q.holders):
 		return backend.Held

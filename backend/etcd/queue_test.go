@@ -74,7 +74,7 @@ func byTheRule(dir string, stored []*mvccpb.KeyValue) (text string) {
 
 func describe(q *queue) (text string) {
 	for i, e := range q.entries {
-		text += fmt.Sprintf("%s@%d:%v ", e.ID, e.Token, i < len(q.holders))
+		text += fmt.Sprintf("%s@%d:%v ", e.id, e.rev, i < len(q.holders))
 	}
 	return text
 }

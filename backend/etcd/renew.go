@@ -13,6 +13,7 @@ import (
 
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/etcd/internal/cluster"
+	"github.com/dlock/dlock/internal/merge"
 )
 
 // moveStep is how many keys are moved between two looks at the clock.
@@ -159,7 +160,7 @@ func (s *store) sweep(keys [][]byte) (present, revoked map[string]bool) {
 		id := key[strings.LastIndexByte(key, '/')+1:]
 		switch c := s.claims[id]; {
 		case c == nil || c.lapsed:
-			s.removals.Go(s.cluster.Context(), key, func(bool, error) {}) // or at the next renewal
+			s.removals.Go(s.cluster.Context(), key, merge.InTurn, func(bool, error) {}) // or at the next renewal
 		case isMark:
 			revoked[id] = true
 		default:

@@ -66,7 +66,7 @@ func (s *store) list(ctx context.Context, dirs ...string) (map[string]*listing, 
 	}
 	answers := make(chan answer, len(dirs))
 	for _, dir := range dirs {
-		s.listings.Go(ctx, dir, func(list *listing, err error) { answers <- answer{list, err} })
+		s.listings.Go(ctx, dir, merge.InTurn, func(list *listing, err error) { answers <- answer{list, err} })
 	}
 	lists := make(map[string]*listing, len(dirs))
 	var err error

@@ -6,6 +6,7 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/dlock/dlock/backend/redlock/internal/vote"
+	"github.com/dlock/dlock/internal/merge"
 	"github.com/dlock/dlock/internal/redisnode"
 )
 
@@ -43,7 +44,7 @@ type node struct {
 func (n *node) linkLocked() *vote.Link { return &n.store.group.Links[n.index] }
 
 // sendLocked sends op, and calls done under store.mu.
-func (n *node) sendLocked(op redisnode.Op, first bool, done func(vote.Answer)) {
+func (n *node) sendLocked(op redisnode.Op, u merge.Urgency, done func(vote.Answer)) {
 	epoch, sent := n.epoch, time.Now()
 	if n.awaited++; n.awaited == 1 {
 		n.heard = sent
@@ -51,7 +52,7 @@ func (n *node) sendLocked(op redisnode.Op, first bool, done func(vote.Answer)) {
 	if !n.timing {
 		n.wakeInLocked(n.silenceLocked())
 	}
-	n.Go(op, first, func(reply redisnode.Reply, err error) {
+	n.Go(op, u, func(reply redisnode.Reply, err error) {
 		n.store.mu.Lock()
 		defer n.store.mu.Unlock()
 		now := time.Now()
@@ -117,7 +118,7 @@ func (n *node) pingLocked() {
 	n.nextPing = time.Now().Add(min(time.Duration(n.pings)*minSilence, maxPingPause))
 	n.wakeInLocked(n.retry.NextBackOff())
 	epoch := n.epoch
-	n.sendLocked(redisnode.Ping, true, func(vote.Answer) {
+	n.sendLocked(redisnode.Ping, merge.First, func(vote.Answer) {
 		if epoch == n.epoch {
 			n.pings--
 		}

@@ -84,7 +84,7 @@ func (s *store) prepareLocked(r *round, n *node) func() {
 	return func() {
 		ops := make([]redisnode.Op, len(parts))
 		for k, p := range parts {
-			ops[k] = redisnode.NewOp(redisnode.Renew, r.claims[p.ticket].ticket)
+			ops[k] = redisnode.NewOp(redisnode.Renew, *r.claims[p.ticket].ticket)
 			ops[k].Extra = encodeVote(0, vote.Request{Attempt: p.attempt})
 		}
 		ctx, cancel := context.WithTimeout(s.life, s.cfg.TTL)

@@ -66,7 +66,7 @@ func (c *client) sendTogether(calls []*merge.Call[write, []zk.MultiResponse]) {
 
 // via sends w on a lane, or through the window if it cannot share a Multi.
 func (w write) via(ctx context.Context, lane *merge.Lane[write, []zk.MultiResponse], alone session.Window) ([]zk.MultiResponse, error) {
-	res, err := lane.Do(ctx, w)
+	res, err := lane.Do(ctx, w, merge.InTurn)
 	if errors.Is(err, errAlone) {
 		return alone.Multi(ctx, w.ops...)
 	}

@@ -1,5 +1,5 @@
 // Package warm reuses goroutines. A new one spends longer growing its stack for
-// a database client than the request itself takes to encode.
+// a database client than the request itself takes to encode. docs/design.md has the gain.
 package warm
 
 import "time"

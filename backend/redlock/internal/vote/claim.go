@@ -37,24 +37,26 @@ type Claim struct {
 	downgraded bool
 }
 
-// A node is what a claim knows of one node, and owes it.
+// A node is what a claim knows of one node, and owes it. Every hold has one for each
+// node, so the small fields stand together.
 type node struct {
-	attempt int
-	serial  int       // of the latest request, the only one whose answer is believed
-	busy    bool      // that answer is awaited
-	stale   bool      // another request is due
-	recheck time.Time // when one will be
+	attempt  int
+	recheck  time.Time // when another request will be due
+	giveWith Verb      // Yield or Withdraw, until that is done
 
-	status  backend.Status // on this attempt
+	// What the node has said, on this attempt.
 	token   int64
 	until   time.Time // of the vote
-	told    bool      // the node has announced a grant that no answer has shown yet
 	refusal error
+	status  backend.Status
+	told    bool // it has announced a grant that no answer has shown yet
+	demoted bool // it has answered the downgrade
 
-	giveWith Verb // Yield or Withdraw, until that is done
-	demoted  bool // it has answered the downgrade
+	busy   bool   // the answer to the latest request is awaited
+	stale  bool   // another request is due
+	serial uint32 // of the latest request, the only one whose answer is believed
 
-	stores, unanswered int // requests that can have added the ticket, and those that still could
+	stores, unanswered uint32 // requests that can have added the ticket, and those that still could
 	removal
 }
 

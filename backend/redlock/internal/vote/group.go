@@ -74,7 +74,7 @@ type Request struct {
 	// Behind means that it should not overtake the requests before it.
 	Behind bool
 
-	serial int
+	serial uint32
 	sent   time.Time
 }
 

@@ -11,7 +11,7 @@ const firstRepeat = 100 * time.Millisecond
 
 // A removal is how far a release has got on one node.
 type removal struct {
-	removals  int
+	removals  uint32
 	overtakes bool // the latest may have gone ahead of a request that adds the ticket
 	freed     bool
 	wasGone   bool // the first found nothing
