@@ -25,6 +25,9 @@ func (t *ticket) setWakeLocked(wake func()) {
 	case t.wake != nil && wake == nil:
 		if parked[t.Name]--; parked[t.Name] == 0 {
 			delete(parked, t.Name)
+			if last := t.client.lastTurn.Load(); last != nil && last.name == t.Name {
+				t.client.lastTurn.Store(nil) // the lock may soon be free
+			}
 		}
 	}
 	t.wake = wake
@@ -37,7 +40,7 @@ func (t *ticket) noteTurnLocked() {
 	}
 }
 
-// urgency is that of a request for t. Only the first of a call that will wait can linger.
+// urgency is that of a request for t. Only the first can linger, and not that of a try.
 func (t *ticket) urgency(joins bool) merge.Urgency {
 	if last := t.client.lastTurn.Load(); joins && t.Mode == Write && last != nil && last.name == t.Name && t.Since.Sub(last.ended) < merge.Linger {
 		return merge.Unhurried

@@ -21,8 +21,20 @@ func TestOnlyAWriterThatComesBackToItsOwnCrowdIsUnhurried(t *testing.T) {
 		"behind one":      {1, 0, 0, lockA, 0},
 		"after some quit": {1, 3, 0, lockA, 0},
 		"later":           {2, 0, time.Second, lockA, 0},
-		"another name":    {2, 0, 0, func(w world) { w.begin(w.client.Mutex("b")) }, 0},
-		"a reader":        {2, 0, 0, func(w world) { w.begin(w.client.RWMutex("a").RLocker()) }, 0},
+		"once they have had their turns": {0, 0, 0, func(w world) {
+			lease := w.lock(w.client.Mutex("a"))
+			for range 3 {
+				go func() {
+					_ = dlock.Do(w.Context(), w.client.Mutex("a"), func(context.Context, *dlock.Lease) error { return nil })
+				}()
+			}
+			synctest.Wait()
+			w.must(lease.Unlock())
+			synctest.Wait()
+			lockA(w)
+		}, 0},
+		"another name": {2, 0, 0, func(w world) { w.begin(w.client.Mutex("b")) }, 0},
+		"a reader":     {2, 0, 0, func(w world) { w.begin(w.client.RWMutex("a").RLocker()) }, 0},
 		"a try": {2, 0, 0, func(w world) {
 			_, err := w.client.Mutex("a").TryLock(w.Context())
 			w.is(err, dlock.ErrBusy)

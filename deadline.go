@@ -50,7 +50,7 @@ func (c *Client) lookAheadLocked() {
 	})
 	for t := range c.tickets {
 		for _, l := range t.leases {
-			if l.timer == nil {
+			if l.timer == nil && l.tickets[0] == t { // once for a Multi
 				l.armLocked()
 			}
 		}

@@ -31,7 +31,7 @@ type waiter struct {
 	futile          int  // quick wake-ups in a row that brought no grant
 	retries, pauses *backoff.ExponentialBackOff
 
-	req      *request // nil until it is needed, and while the ticket is parked
+	req      *request // nil until it is needed, and while a prompt backend waits
 	inFlight bool     // the caller had to leave before the answer came
 }
 

@@ -16,7 +16,7 @@ const renewalStep = 1024
 
 // watchdog renews all the client's tickets in rounds, every third of the TTL.
 // Within a round it retries those that got no answer. It can only move deadlines
-// on: each lease has a timer of its own that ends it if no reply comes.
+// on: a timer ends each lease if no reply comes.
 func (c *Client) watchdog() {
 	s := c.store
 	defer c.roundTimer.Stop()
