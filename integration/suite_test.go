@@ -16,7 +16,7 @@ import (
 // Tests that run the suite are not parallel. One run keeps two cores busy, and a
 // second would starve the renewals of its 2 s leases.
 func suiteHarness(s *testbed.Setup, params ...string) conformance.Harness {
-	h := conformance.Harness{URL: s.URL(params...), Dial: s.Dial, Plant: plant(s)}
+	h := conformance.Harness{URL: s.URL(params...), Dial: s.DialDirect, Plant: plant(s)}
 	if !s.Spec.TLS { // most cases wait, and without handshakes a client is cheap to open
 		h.Parallel = 40
 	}

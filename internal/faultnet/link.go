@@ -63,7 +63,7 @@ func (p *Proxy) join(client, server net.Conn) {
 
 func (p *Proxy) carry(l *link) {
 	stop := context.AfterFunc(l.ctx, l.reset)
-	requests, replies := make(chan chunk, inFlight), make(chan chunk, inFlight)
+	requests, replies := make(chan *chunk, inFlight), make(chan *chunk, inFlight)
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		p.receive(l, toServer, l.client, requests)
@@ -85,7 +85,7 @@ func (p *Proxy) carry(l *link) {
 	delete(p.links, l)
 }
 
-func (p *Proxy) receive(l *link, dir direction, from net.Conn, queue chan<- chunk) {
+func (p *Proxy) receive(l *link, dir direction, from net.Conn, queue chan<- *chunk) {
 	defer close(queue)
 	buf := make([]byte, chunkSize)
 	for {
@@ -104,10 +104,10 @@ func (p *Proxy) receive(l *link, dir direction, from net.Conn, queue chan<- chun
 }
 
 // arrive counts a chunk, springs the trap if it is time, and says when the chunk may go on.
-func (p *Proxy) arrive(l *link, dir direction, data []byte) chunk {
+func (p *Proxy) arrive(l *link, dir direction, data []byte) *chunk {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c := chunk{data: data, due: time.Now().Add(p.delay[dir])}
+	c := &chunk{data: data, due: time.Now().Add(p.delay[dir])}
 	if dir == toServer {
 		p.traffic.Requests++
 		p.traffic.RequestBytes += int64(len(data))
@@ -129,7 +129,7 @@ func (p *Proxy) arrive(l *link, dir direction, data []byte) chunk {
 	return c
 }
 
-func (p *Proxy) forward(l *link, queue <-chan chunk, to net.Conn) {
+func (p *Proxy) forward(l *link, queue <-chan *chunk, to net.Conn) {
 	for c := range queue {
 		if c.hold != nil {
 			select {

@@ -92,7 +92,8 @@ func options(timeout time.Duration) *redis.Options {
 		PoolSize:         64, // few are in use, unless the server is silent
 		PipelinePoolSize: -1,
 		MaxIdleConns:     idleConns,
-		ReadBufferSize:   4 << 10, // replies are small, and a stall opens several connections
+		ReadBufferSize:   4 << 10, // messages are small, and a stall opens several connections
+		WriteBufferSize:  4 << 10,
 
 		Protocol:                 2,
 		DisableIdentity:          true,
