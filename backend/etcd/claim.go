@@ -7,6 +7,7 @@ import (
 
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/etcd/internal/cluster"
+	"github.com/dlock/dlock/internal/clock"
 )
 
 var errLapsed = errors.New("etcd: the ticket has lapsed")
@@ -21,12 +22,9 @@ type claim struct {
 	// may have taken it to a later one, which lasts longer.
 	lease *cluster.Lease
 
-	// expires is a TTL after the ticket was stored or renewed, and never before an
-	// Until given for it. Without it, an Enqueue that follows its own Remove would
-	// last as long as the shared lease.
-	expires time.Time
-	// lapsed is for good, since the sweep's deletion could land at any time.
-	lapsed bool
+	// expiry is a TTL after the ticket was stored or renewed, and never before an
+	// Until given for it.
+	expiry clock.Expiry
 
 	// held stays true, since no ticket can get in ahead of another.
 	held bool
@@ -46,10 +44,11 @@ func (s *store) stake(ctx context.Context, dir, id string) (*claim, error) {
 		return nil, err
 	}
 	earlier := s.claims[id]
-	if earlier != nil && earlier.lapsed {
+	if earlier != nil && earlier.expiry.Lapsed() {
 		return nil, errLapsed
 	}
-	c := &claim{dir: dir, id: id, expires: time.Now().Add(s.info.TTL), resent: earlier != nil}
+	c := &claim{dir: dir, id: id, resent: earlier != nil}
+	c.expiry.Extend(time.Now().Add(s.info.TTL))
 	s.claims[id] = c
 	return c, nil
 }
@@ -80,17 +79,11 @@ func (s *store) renewClaims(tickets []backend.Ticket) {
 	now := time.Now()
 	for _, t := range tickets {
 		if c := s.claims[t.ID]; c != nil {
-			c.extendLocked(now.Add(s.info.TTL))
+			c.expiry.Extend(now.Add(s.info.TTL))
 		}
 	}
 	for _, c := range s.claims {
-		c.lapsed = c.lapsed || now.After(c.expires)
-	}
-}
-
-func (c *claim) extendLocked(until time.Time) {
-	if until.After(c.expires) {
-		c.expires = until
+		c.expiry.Check(now)
 	}
 }
 
@@ -105,11 +98,11 @@ func (c *claim) stateLocked(status backend.Status) backend.State {
 	switch {
 	case status == backend.Unknown:
 		return backend.State{}
-	case status == backend.Gone || c.lapsed:
+	case status == backend.Gone || c.expiry.Lapsed():
 		return backend.State{Status: backend.Gone}
 	}
 	until := c.lease.Until()
-	c.extendLocked(until)
+	c.expiry.Extend(until)
 	if c.held = c.held || status == backend.Held; !c.held {
 		return backend.State{Status: backend.Waiting, Until: until}
 	}

@@ -48,7 +48,7 @@ func (s *store) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend.
 	for i, t := range tickets {
 		switch c := s.claims[t.ID]; {
 		case c != nil && c.rev == 0: // its Enqueue has no answer yet
-		case c == nil || c.lapsed:
+		case c == nil || c.expiry.Lapsed():
 			states[i].Status = backend.Gone
 		case err == nil || cluster.Refused(err): // reads work, and can show that it is gone
 			k := &check{claim: c, state: &states[i], revoked: revoked[t.ID]}
@@ -159,7 +159,7 @@ func (s *store) sweep(keys [][]byte) (present, revoked map[string]bool) {
 		key, isMark := strings.CutSuffix(string(raw), mark)
 		id := key[strings.LastIndexByte(key, '/')+1:]
 		switch c := s.claims[id]; {
-		case c == nil || c.lapsed:
+		case c == nil || c.expiry.Lapsed():
 			s.removals.Go(s.cluster.Context(), key, merge.InTurn, func(bool, error) {}) // or at the next renewal
 		case isMark:
 			revoked[id] = true

@@ -10,6 +10,7 @@ import (
 
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/zookeeper/internal/session"
+	"github.com/dlock/dlock/internal/clock"
 )
 
 // A server ends a session with one transaction that lists all its nodes. If that
@@ -39,9 +40,9 @@ type entry struct {
 
 	// The rest is under client.mu. Changing place needs busy too.
 	place
-	lapses  time.Time // when the sweeper may remove it
-	version int32     // of the node's data, as last read
-	puts    *puts     // nil until the first Put
+	expiry  clock.Expiry // when the sweeper may remove it
+	version int32        // of the node's data, as last read
+	puts    *puts        // nil until the first Put
 	held    bool
 	revoked bool
 	removed bool
@@ -91,7 +92,7 @@ func (c *client) report(conn *session.Conn, e *entry, p place, held bool) backen
 	if e.removed || e.place != p || p.session != conn.SessionID {
 		return gone
 	}
-	e.lapses = c.leaseOn(conn)
+	e.expiry.Extend(c.leaseOn(conn))
 	switch e.held = e.held || held; {
 	case !e.held:
 		return backend.State{Status: backend.Waiting, Until: until}
@@ -122,7 +123,7 @@ func (c *client) register(ctx context.Context, t backend.Ticket) (*entry, error)
 		c.bytes += e.bytes
 	}
 	if !e.removed {
-		e.lapses = c.leaseOn(c.session.Last())
+		e.expiry.Extend(c.leaseOn(c.session.Last()))
 	}
 	return e, nil
 }

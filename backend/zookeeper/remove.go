@@ -10,6 +10,7 @@ import (
 
 	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/backend/zookeeper/internal/session"
+	"github.com/dlock/dlock/internal/clock"
 )
 
 // Remove deletes the ticket's node. The server tells those who watch it.
@@ -17,7 +18,8 @@ func (c *client) Remove(ctx context.Context, t backend.Ticket) (backend.Status, 
 	c.mu.Lock()
 	e := c.entries[t.ID]
 	if e != nil && !e.removed {
-		e.removed, e.lapses = true, time.Now().Add(c.info.TTL/2)
+		e.removed, e.expiry = true, clock.Expiry{}
+		e.expiry.Extend(time.Now().Add(c.info.TTL / 2))
 	}
 	c.mu.Unlock()
 	if e == nil {
@@ -52,7 +54,7 @@ func (c *client) remove(ctx context.Context, id string, e *entry) (backend.Statu
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	// A failed create may still be inside a server, so the sweeper looks once more.
-	if (!e.unsure || unsure && time.Now().After(e.lapses)) && c.entries[id] == e {
+	if (!e.unsure || unsure && e.expiry.Check(time.Now())) && c.entries[id] == e {
 		delete(c.entries, id)
 		c.bytes -= e.bytes
 	}
@@ -155,7 +157,7 @@ func (c *client) sweep() {
 	c.mu.Lock()
 	now := time.Now()
 	for id, e := range c.entries {
-		if now.After(e.lapses) {
+		if e.expiry.Check(now) {
 			e.removed, ids, lapsed = true, append(ids, id), append(lapsed, e)
 		}
 	}

@@ -45,7 +45,7 @@ func (c *client) Renew(ctx context.Context, tickets []backend.Ticket) ([]backend
 			states[i] = gone
 			continue
 		}
-		e.lapses = lapses
+		e.expiry.Extend(lapses)
 		switch {
 		case e.session == conn.SessionID:
 			todo = append(todo, renewal{&tickets[i], &states[i], e, e.place, e.version})
