@@ -104,12 +104,12 @@ func (c *containerSite) close(ctx context.Context) (err error) {
 	return errors.Join(err, c.docker.Close())
 }
 
-// A containerHost does nothing but read its input, which the engine closes when
+// A containerHost is a shell that reads its input, which the engine closes when
 // this process hangs up or dies. It then vanishes with its volume.
 type containerHost struct {
 	docker    client.APIClient
 	container testcontainers.Container
-	lifeline  client.ContainerAttachResult
+	shell     *shell // nil until it is attached
 	address   string
 }
 
@@ -121,8 +121,9 @@ func (c *containerSite) newHost(ctx context.Context, port int) (host, error) {
 		return nil, err
 	}
 	h := &containerHost{docker: c.docker.Client(), container: ctr, address: loopback}
-	h.lifeline, err = h.docker.ContainerAttach(ctx, ctr.GetContainerID(), client.ContainerAttachOptions{Stream: true, Stdin: true})
+	stream, err := h.docker.ContainerAttach(ctx, ctr.GetContainerID(), client.ContainerAttachOptions{Stream: true, Stdin: true, Stdout: true})
 	if err == nil {
+		h.shell = newShell(stream)
 		err = ctr.Start(ctx)
 	}
 	if err == nil && !c.hostNetwork {
@@ -137,7 +138,7 @@ func (c *containerSite) newHost(ctx context.Context, port int) (host, error) {
 func (c *containerSite) request(port int) testcontainers.ContainerRequest {
 	req := testcontainers.ContainerRequest{
 		Image:  c.image,
-		Cmd:    []string{"timeout", fmt.Sprint(lifetime.Seconds()), "cat"},
+		Cmd:    []string{"timeout", fmt.Sprint(lifetime.Seconds()), "sh"},
 		Labels: ownerLabels(),
 		ConfigModifier: func(cfg *container.Config) {
 			cfg.OpenStdin, cfg.StdinOnce = true, true
@@ -182,9 +183,13 @@ func (h *containerHost) exec(ctx context.Context, cmd ...string) (string, error)
 	return string(out), err
 }
 
+func (h *containerHost) execBrief(ctx context.Context, cmd ...string) (string, error) {
+	return h.shell.run(ctx, cmd...)
+}
+
 func (h *containerHost) close(ctx context.Context) error {
-	if h.lifeline.Conn != nil {
-		defer h.lifeline.Close()
+	if h.shell != nil {
+		defer h.shell.close()
 	}
 	// The engine's own removal races with this one, so ask until it is done.
 	return poll(ctx, func(context.Context) error {

@@ -55,6 +55,10 @@ func newLocalHost() (*localHost, error) {
 
 func (h *localHost) ip() string { return loopback }
 
+func (h *localHost) execBrief(ctx context.Context, args ...string) (string, error) {
+	return h.exec(ctx, args...)
+}
+
 func (h *localHost) exec(ctx context.Context, args ...string) (string, error) {
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
 	cmd.Dir = h.dir

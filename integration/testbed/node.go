@@ -169,7 +169,7 @@ func (n *Node) logTail(ctx context.Context) string {
 }
 
 func (n *Node) sh(ctx context.Context, script string, args ...string) error {
-	if out, err := n.host.exec(ctx, slices.Concat([]string{"sh", "-c", script, "sh"}, args)...); err != nil {
+	if out, err := n.host.execBrief(ctx, slices.Concat([]string{"sh", "-c", script, "sh"}, args)...); err != nil {
 		return fmt.Errorf("run %.40q: %w: %s", script, err, out) // the arguments may hold keys
 	}
 	return nil

@@ -22,6 +22,8 @@ type site interface {
 type host interface {
 	// exec runs a command in the host's own folder, and returns all that it printed.
 	exec(ctx context.Context, cmd ...string) (string, error)
+	// execBrief is a cheaper exec, which may return only the end of the output.
+	execBrief(ctx context.Context, cmd ...string) (string, error)
 	// ip is where peers reach the host.
 	ip() string
 	close(ctx context.Context) error
