@@ -41,6 +41,7 @@ func TestEtcd(t *testing.T) {
 		{"HandOverReadsNothing", etcdHandOver},
 		{"ObserversShareAWatch", etcdIdleObservers},
 		{"WaitersCostNoGoroutine", etcdWaitCost},
+		{"FarBackHearsFewEvents", etcdFarBack},
 		{"WaitEndsInSilence", etcdWaitInSilence},
 		{"RenewalFindsALostEvent", etcdLostEvent},
 		{"ElectionMovesTicketsToANewLease", etcdElection},

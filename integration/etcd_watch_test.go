@@ -8,9 +8,11 @@ import (
 	"runtime/pprof"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/dlock/dlock"
@@ -134,5 +136,41 @@ func etcdWaitInSilence(t *testing.T, s *testbed.Setup) {
 	// A request would be given up after five seconds.
 	if _, err := b.Wait(ctx, waiter); !errors.Is(err, context.DeadlineExceeded) || time.Since(began) > 4*time.Second {
 		t.Errorf("Wait = %v after %v, want it to end with its context", err, time.Since(began))
+	}
+}
+
+func etcdFarBack(t *testing.T, s *testbed.Setup) {
+	const ahead = 40
+	for _, rejoins := range []bool{false, true} {
+		t.Run(fmt.Sprint("Rejoins=", rejoins), func(t *testing.T) {
+			raw, dir := etcdRaw(t, s), t.Name()+"/x/"
+			apply := func(op clientv3.Op) error { _, err := raw.Do(t.Context(), op); return err }
+			for i := range ahead {
+				must(t, apply(clientv3.OpPut(fmt.Sprint(dir, i), "")))
+			}
+			// The key that the waiter has chosen leaves and joins again, just before it is watched.
+			var tap etcdTap
+			var rejoined atomic.Value
+			tap.beforeWatch = func(key string) {
+				if rejoins && key != dir && rejoined.CompareAndSwap(nil, key) {
+					if err := errors.Join(apply(clientv3.OpDelete(key)), apply(clientv3.OpPut(key, ""))); err != nil {
+						t.Error(err)
+					}
+				}
+			}
+			granted := turn(t, etcdClient(t, tap.client(t, s), etcdSlowBeat).Mutex("x"))
+			await(t, "a key is watched after the directory", func() bool { return tap.watches.Load() >= 2 })
+			for i := range ahead {
+				if key := fmt.Sprint(dir, i); key != rejoined.Load() {
+					if len(granted) > 0 {
+						t.Fatalf("granted with %s ahead", key)
+					}
+					must(t, apply(clientv3.OpDelete(key)))
+				}
+			}
+			if must(t, <-granted); !rejoins && tap.events.Load() > ahead/2 {
+				t.Errorf("the waiter got %d events while %d keys went", tap.events.Load(), ahead)
+			}
+		})
 	}
 }

@@ -23,13 +23,14 @@ import (
 
 // An etcdTap counts a client's calls, and can spoil the replies.
 type etcdTap struct {
-	calls, reads, watches atomic.Int64
-	deaf                  atomic.Bool   // watch events are lost
-	elections             atomic.Uint64 // reads come from this many terms later
-	snapshot              atomic.Bool   // but not until the next write
-	loseGrant             atomic.Bool   // the next request for a lease gets no answer
-	loseKeepAlive         atomic.Bool   // nor does the next keep-alive
-	members               int           // if not zero, the size of the member list
+	calls, reads, watches, events atomic.Int64
+	deaf                          atomic.Bool      // watch events are lost
+	elections                     atomic.Uint64    // reads come from this many terms later
+	snapshot                      atomic.Bool      // but not until the next write
+	loseGrant                     atomic.Bool      // the next request for a lease gets no answer
+	loseKeepAlive                 atomic.Bool      // nor does the next keep-alive
+	members                       int              // if not zero, the size of the member list
+	beforeWatch                   func(key string) // if set, runs before a watch is asked for
 	// intercept, if set, takes the next transaction that writes. It may send it, now or later.
 	intercept atomic.Pointer[func(send func() error) error]
 	conn      atomic.Pointer[grpc.ClientConn]
@@ -86,6 +87,9 @@ func (s etcdTappedStream) SendMsg(m any) error {
 	if _, ok := m.(*pb.LeaseKeepAliveRequest); ok && s.tap.loseKeepAlive.Swap(false) {
 		return nil
 	}
+	if req, ok := m.(*pb.WatchRequest); ok && req.GetCreateRequest() != nil && s.tap.beforeWatch != nil {
+		s.tap.beforeWatch(string(req.GetCreateRequest().Key))
+	}
 	return s.ClientStream.SendMsg(m)
 }
 
@@ -95,7 +99,7 @@ func (s etcdTappedStream) RecvMsg(m any) error {
 		if reply.Created {
 			s.tap.watches.Add(1)
 		}
-		if s.tap.deaf.Load() {
+		if s.tap.events.Add(int64(len(reply.Events))); s.tap.deaf.Load() {
 			reply.Events = nil
 		}
 	}

@@ -8,7 +8,8 @@
 //
 //  1. To lock, create the key and read the name's directory, in one transaction
 //     (take.go). The ticket holds if no older key conflicts with it (queue.go).
-//  2. Otherwise watch the directory until that is so (watch.go).
+//  2. Otherwise watch the directory until that is so (watch.go). A writer that is far
+//     back watches one key ahead of it at first (doze.go).
 //  3. To unlock, delete the key (ticket.go).
 //  4. Meanwhile renew the lease, and check that the key is still there (renew.go). If
 //     the client dies, the lease expires and etcd deletes its keys.

@@ -134,9 +134,13 @@ func (q *queue) agrees(t backend.Ticket) error {
 	return err
 }
 
+func (q *queue) find(rev int64) (place int, found bool) {
+	return slices.BinarySearchFunc(q.entries, rev, func(e *entry, rev int64) int { return cmp.Compare(e.rev, rev) })
+}
+
 // status is where the ticket created at rev stands.
 func (q *queue) status(id string, rev int64) backend.Status {
-	i, found := slices.BinarySearchFunc(q.entries, rev, func(e *entry, rev int64) int { return cmp.Compare(e.rev, rev) })
+	i, found := q.find(rev)
 	switch {
 	case !found || q.entries[i].id != id || q.entries[i].foreign:
 		return backend.Gone
