@@ -15,7 +15,7 @@ import (
 
 // A directory's watch reports every hand-over to every client that waits, so its cost
 // grows with their number. A writer cannot hold while any key is ahead of it. So if it
-// is far back, and its client's only waiter, it dozes: it watches one key ahead instead.
+// begins far back, as its client's only waiter, it dozes: it watches one key ahead instead.
 const (
 	// farBack is the place from which the events cost more than setting up two watches.
 	farBack = 24

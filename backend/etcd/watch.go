@@ -16,8 +16,8 @@ import (
 var errRetired = errors.New("etcd: the watch was retired")
 
 // A watch keeps a copy of one contended name's queue, for all of this client's
-// waiters. While it stands, neither joining the queue nor being granted the lock
-// needs a read.
+// waiters but one that dozes. While it stands, neither joining the queue nor being
+// granted the lock needs a read.
 type watch struct {
 	dir string
 	ctx context.Context // its cause is why the watch ended

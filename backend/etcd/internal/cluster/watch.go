@@ -12,6 +12,9 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 )
 
+// streamLinger lets one watch follow another on a stream. A lent client logs in for each new one.
+const streamLinger = 100 * time.Millisecond
+
 var errCompacted = errors.New("it fell behind a compaction")
 
 // A stream carries all the watches of one link, because a server may allow a
@@ -57,7 +60,7 @@ func (c *Cluster) Watch(ctx context.Context, fail context.CancelCauseFunc, key, 
 	id := s.add(key, end, r)
 	context.AfterFunc(ctx, func() {
 		s.remove(id)
-		l.leave(s)
+		time.AfterFunc(streamLinger, func() { l.leave(s) })
 	})
 	select {
 	case <-r.created:
