@@ -7,7 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/url"
-	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -76,21 +76,31 @@ func (s *Setup) Dial(ctx context.Context, network, addr string) (net.Conn, error
 }
 
 // DialDirect is [Setup.Dial] to the container's own address. That spares the engine's
-// port proxy, which costs as much as a Redis does. Only Linux routes to containers.
+// port proxy, which costs as much as a Redis does. Where this machine has no route to
+// containers, as with Docker Desktop or a rootless engine, it is the same as Dial.
 func (s *Setup) DialDirect(ctx context.Context, network, addr string) (net.Conn, error) {
-	return s.dialNode(ctx, network, addr, runtime.GOOS == "linux")
+	return s.dialNode(ctx, network, addr, true)
 }
 
 func (s *Setup) dialNode(ctx context.Context, network, addr string, direct bool) (net.Conn, error) {
 	for _, n := range s.all() {
 		if (addr == n.Addr || addr == n.Announced) && !s.closed.Load() {
-			if addr = n.Addr; direct {
+			if addr = n.Addr; direct && n.near {
 				addr = n.Announced
 			}
 			return new(net.Dialer).DialContext(ctx, network, addr)
 		}
 	}
 	return nil, fmt.Errorf("testbed: %s is not an address of this running set-up", addr)
+}
+
+// isNear reports whether ip is on one of this machine's own networks.
+func isNear(ip string) bool {
+	own, _ := net.InterfaceAddrs() // without them, no address is
+	return slices.ContainsFunc(own, func(a net.Addr) bool {
+		subnet, ok := a.(*net.IPNet)
+		return ok && subnet.Contains(net.ParseIP(ip))
+	})
 }
 
 // dial connects as a client does, for as long as ctx's deadline allows.

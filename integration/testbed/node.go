@@ -24,6 +24,7 @@ type Node struct {
 	host   host
 	ports  [3]int // for clients, then for peers
 	claims []net.PacketConn
+	near   bool // this machine reaches Announced too
 
 	running, frozen, cut atomic.Bool
 	clockOffset          atomic.Int64

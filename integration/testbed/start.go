@@ -128,6 +128,7 @@ func (n *Node) place(ctx context.Context) (err error) {
 		return err
 	}
 	n.Addr = net.JoinHostPort(loopback, strconv.Itoa(n.ports[0]))
+	n.near = isNear(n.host.ip())
 	n.Announced = net.JoinHostPort(n.host.ip(), strconv.Itoa(n.ports[0]))
 	return nil
 }
