@@ -25,14 +25,14 @@ import (
 func TestEtcdRecords(t *testing.T) {
 	t.Parallel()
 	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd})
-	t.Run("InNoQueue", func(t *testing.T) { etcdRecordInNoQueue(t, s) }) // it lists the whole server
+	t.Run("InNoQueue", func(t *testing.T) { etcdRecordInNoQueue(t, s) })            // it lists the whole server
+	t.Run("ManyShareLeasesAndExpire", func(t *testing.T) { etcdManyRecords(t, s) }) // it would starve the others' brief clean-ups
 	for name, run := range map[string]func(*testing.T, *testbed.Setup){
 		"LatePutChangesNothing":      etcdLatePut,
 		"PutFollowsAMove":            etcdPutAfterMove,
 		"EmptiedLeaseIsRevoked":      etcdEmptiedLease,
 		"RevocationSparesANewcomer":  etcdNewcomerOnLease,
 		"RestartedLeaseEndsOnTime":   etcdRestartedLease,
-		"ManyShareLeasesAndExpire":   etcdManyRecords,
 		"UnknownFormatIsNoAbsentOne": etcdUnknownRecord,
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -67,16 +67,8 @@ func etcdServerRotatesFirst(t *testing.T, s *testbed.Setup) {
 	queued(t, holder, "x", 2)
 
 	account.setPassword("new")
-	refused := false
 	for _, c := range []*dlock.Client{holder, waiter} {
-		brief, cancel := context.WithTimeout(ctx, time.Second/2)
-		if _, err := c.Get(brief, "x"); err != nil && strings.Contains(err.Error(), "invalid user ID or password") {
-			refused = true
-		}
-		cancel()
-	}
-	if !refused {
-		t.Error("no login was refused")
+		namesCause(t, "invalid user ID or password", time.Second/2, func(ctx context.Context) error { _, err := c.Get(ctx, "x"); return err })
 	}
 	must(t, os.WriteFile(file, []byte("new\r\n"), 0o600))
 

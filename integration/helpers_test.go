@@ -3,6 +3,7 @@ package integration_test
 import (
 	"context"
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -84,4 +85,20 @@ func renewed(t *testing.T, lease *dlock.Lease, ttl time.Duration) {
 	target := time.Now().Add(ttl)
 	await(t, "the lease is renewed", func() bool { return lease.ValidUntil().After(target) || lease.Err() != nil })
 	must(t, lease.Err())
+}
+
+// namesCause wants a call to fail with word. A call that is retried until its deadline
+// can name the cause only if the server has answered by then, so one may not be enough.
+func namesCause(t *testing.T, word string, each time.Duration, call func(context.Context) error) {
+	t.Helper()
+	await(t, "an error names "+word, func() bool {
+		ctx, cancel := context.WithTimeout(t.Context(), each)
+		defer cancel()
+		err := call(ctx)
+		named := err != nil && strings.Contains(err.Error(), word)
+		if !named && !errors.Is(err, context.DeadlineExceeded) {
+			t.Fatalf("got %v, want an error with %q", err, word)
+		}
+		return named
+	})
 }

@@ -122,17 +122,20 @@ func redisReplicaAnswersNothing(t *testing.T, s *testbed.Setup, raw *goredis.Cli
 
 func getFails(t *testing.T, c *dlock.Client, name, word string, within time.Duration) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), within)
-	defer cancel()
-	if r, err := c.Get(ctx, name); err == nil || !strings.Contains(err.Error(), word) {
-		t.Errorf("Get returned %q and %v, want an error with %q", r.Value, err, word)
-	}
+	namesCause(t, word, within, func(ctx context.Context) error { _, err := c.Get(ctx, name); return err })
 }
 
 // guaranteeIsReadAgain has one server start to evict keys, and then stop.
 func guaranteeIsReadAgain(t *testing.T, url string, raw *goredis.Client, g dlock.Guarantees) {
 	c := open(t, url, dlock.Require(g))
-	must(t, <-turn(t, c.Mutex("a")))
+	// RedLock opens with a majority, and would give a latecomer with this setting no vote.
+	await(t, "the server takes part", func() (has bool) {
+		must(t, dlock.Do(bounded(t), c.Mutex("first"), func(ctx context.Context, _ *dlock.Lease) error {
+			has = len(raw.Keys(ctx, "*:first").Val()) > 0
+			return nil
+		}))
+		return has
+	})
 	undo := redisSet(t, raw, "maxmemory-policy", "allkeys-lru")
 	await(t, "the guarantee is withdrawn", func() bool { return !c.Guarantees().Has(g) })
 	if _, err := c.Mutex("a").TryLock(t.Context()); !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), g.String()) {
@@ -268,11 +271,7 @@ func redisPingCoversEveryShard(t *testing.T, s *testbed.Setup, lent goredis.Univ
 	clients := []*dlock.Client{open(t, s.URL("prefix=ping:"), dlock.WithDialer(s.Dial)), redisOver(t, lent)}
 	for i, raw := range redisRaws(t, s) {
 		undo := redisSet(t, raw, "maxmemory", "1")
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		if err := clients[i%2].Ping(ctx); err == nil || !strings.Contains(err.Error(), "memory") {
-			t.Errorf("with shard %d full, Ping returned %v", i, err)
-		}
-		cancel()
+		namesCause(t, "memory", time.Second, clients[i%2].Ping)
 		undo()
 		must(t, clients[i%2].Ping(t.Context()))
 		if keys := raw.Keys(t.Context(), "ping:*").Val(); len(keys) > 0 {

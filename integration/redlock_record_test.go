@@ -26,7 +26,7 @@ func (n *redLockNet) put(c *dlock.Client, value string, keep time.Duration) {
 	must(n.T, dlock.Do(bounded(n.T), c.Mutex("a"), func(ctx context.Context, lease *dlock.Lease) error { return lease.Put(ctx, []byte(value), keep) }))
 }
 
-// plant stores a copy that no other node has, as a Put does that is cut off midway.
+// plant stores a copy on one node, as a Put does that is cut off midway.
 func (n *redLockNet) plant(node int, token int64, value string) {
 	raw, ctx := n.raws[node], n.Context()
 	must(n.T, errors.Join(raw.Set(ctx, n.Name()+"~record:a", fmt.Sprint(token, " ", value), time.Hour).Err(),
@@ -38,9 +38,13 @@ func (n *redLockNet) recordFormat() {
 	c, _ := n.client(slowBeat)
 	ctx, lease := n.Context(), hold(n.T, c.Mutex("a"))
 	must(n.T, lease.Put(ctx, []byte("x y"), time.Hour))
-	n.awaitCopies("~record:a", n.nodes)
+	copies := 0
 	for _, raw := range n.raws {
 		record, version := n.Name()+"~record:a", n.Name()+"~version:a"
+		if raw.Exists(ctx, record).Val() == 0 {
+			continue
+		}
+		copies++
 		got := []string{raw.Get(ctx, record).Val(), raw.Get(ctx, version).Val()}
 		if want := []string{fmt.Sprint(lease.Token(), " x y"), fmt.Sprintf("%d 1 %[1]d 1", lease.Token())}; !slices.Equal(got, want) {
 			n.Errorf("a node has %q, want %q", got, want)
@@ -48,6 +52,9 @@ func (n *redLockNet) recordFormat() {
 		if left, longer := raw.PTTL(ctx, record).Val(), raw.PTTL(ctx, version).Val(); left < 59*time.Minute || longer < left+30*time.Second || longer > left+time.Minute {
 			n.Errorf("the record has %v left, and its version %v", left, longer)
 		}
+	}
+	if copies <= n.nodes/2 {
+		n.Errorf("%d nodes have the record, want a majority", copies)
 	}
 }
 
@@ -73,10 +80,10 @@ func (n *redLockNet) olderCopyStaysHidden(keep time.Duration) {
 }
 
 func (n *redLockNet) endOnOneNodeIsTheEnd() {
-	all, _ := n.client(slowBeat)
 	first, second := n.clientOf(0, 1, 2), n.clientOf(2, 3, 4)
-	n.put(all, "value", time.Hour)
-	n.awaitCopies("~record:a", n.nodes)
+	for node := range n.nodes {
+		n.plant(node, 7, "value")
+	}
 	must(n.T, n.raws[0].Del(n.Context(), n.Name()+"~record:a").Err()) // as if its clock were fast
 	redisGets(n.T, first, "a", "none")
 	redisGets(n.T, second, "a", "none")

@@ -122,7 +122,7 @@ func TestRedLock(t *testing.T) {
 		for _, raw := range raws[1:] {
 			must(t, raw.Del(t.Context(), "fast:a").Err())
 		}
-		slow.Delay(0, 200*time.Millisecond)
+		slow.Delay(0, 20*time.Millisecond) // far from the silence after which a node is not awaited
 		if err := lease.Unlock(); !errors.Is(err, dlock.ErrLost) {
 			t.Errorf("Unlock of a hold that only one node still had returned %v", err)
 		}

@@ -3,7 +3,6 @@
 package main
 
 import (
-	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -65,11 +64,16 @@ func TestABadDay(t *testing.T) {
 	d.step("the leader dies")
 	leader, err := etcd.Leader(d.ctx)
 	d.must(err)
-	toLeader := fmt.Sprintf("node=%q", leader.Addr)
-	dials = d.metric("service_dials_total", toLeader)
-	d.must(leader.Kill(d.ctx))
-	d.awaitMetric("service_dials_total", above(dials), toLeader)
-	d.wantBusiness()
+	// A service that talks to a follower may not notice, so that one is next.
+	dials = d.metric("service_dials_total")
+	for _, member := range append([]*testbed.Node{leader}, etcd.Nodes...) {
+		d.must(member.Kill(d.ctx))
+		if d.wantBusiness(); d.metric("service_dials_total") > dials {
+			break
+		}
+		d.must(member.Start(d.ctx))
+	}
+	d.awaitMetric("service_dials_total", above(dials))
 
 	d.step("it gets SIGTERM")
 	stopCustomers()

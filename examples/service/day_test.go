@@ -12,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -165,26 +164,24 @@ func (d *day) awaitReady(want bool) {
 	}
 }
 
-// metric scrapes the service, and adds up the series that have the name and the labels.
-func (d *day) metric(name string, labels ...string) (sum float64) {
+// metric scrapes the service, and adds up the series that have the name.
+func (d *day) metric(name string) (sum float64) {
 	d.Helper()
 	status, page := d.request(http.MethodGet, d.admin+"/metrics", http.Header{})
 	if status != http.StatusOK {
 		d.Fatalf("/metrics gave %d: %s", status, page)
 	}
-	for _, series := range regexp.MustCompile(`(?m)^`+name+`(\{.*\}) (\S+)$`).FindAllStringSubmatch(page, -1) {
-		if !slices.ContainsFunc(labels, func(label string) bool { return !strings.Contains(series[1], label) }) {
-			value, err := strconv.ParseFloat(series[2], 64)
-			d.must(err)
-			sum += value
-		}
+	for _, series := range regexp.MustCompile(`(?m)^`+name+`\{.*\} (\S+)$`).FindAllStringSubmatch(page, -1) {
+		value, err := strconv.ParseFloat(series[1], 64)
+		d.must(err)
+		sum += value
 	}
 	return sum
 }
 
-func (d *day) awaitMetric(name string, good func(float64) bool, labels ...string) {
+func (d *day) awaitMetric(name string, good func(float64) bool) {
 	d.Helper()
-	d.await(name+" shows the step", func() bool { return good(d.metric(name, labels...)) })
+	d.await(name+" shows the step", func() bool { return good(d.metric(name)) })
 }
 
 func above(limit float64) func(float64) bool { return func(n float64) bool { return n > limit } }

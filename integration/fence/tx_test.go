@@ -152,13 +152,25 @@ func TestTxWithMulti(t *testing.T) {
 	})
 }
 
+// A watchedContext tells when its caller blocks. Stats counts a call sooner, before it is in the cohort.
+type watchedContext struct {
+	context.Context
+	waitedOn atomic.Bool
+}
+
+func (c *watchedContext) Done() <-chan struct{} {
+	c.waitedOn.Store(true)
+	return c.Context.Done()
+}
+
 func TestTxWithCohort(t *testing.T) {
 	onEach(t, func(b *bank) {
 		m := b.locks.Mutex("a", dlock.Cohort(crowd))
 		first := b.hold(m)
 		turns := make(chan *dlock.Lease, 1)
-		go func() { lease, _ := m.Lock(b.ctx); turns <- lease }()
-		b.await("the second turn waits", func() bool { return b.locks.Stats().Waiting == 1 })
+		ctx := &watchedContext{Context: b.ctx}
+		go func() { lease, _ := m.Lock(ctx); turns <- lease }()
+		b.await("the second turn waits", ctx.waitedOn.Load)
 		b.must(b.fence.Tx(b.ctx, first, debit(1, nil)))
 		b.must(first.Unlock())
 		second := <-turns
