@@ -56,18 +56,29 @@ func Run(ctx context.Context, c *dlock.Client, name, value string, lead func(con
 		var led, lost bool
 		var result error
 		err := dlock.Do(ctx, office, func(ctx context.Context, lease *dlock.Lease) error {
-			result = cmp.Or(lead(ctx, Term{Value: value, Token: lease.Token()}), ctx.Err())
+			term := Term{Value: value, Token: lease.Token()}
+			result = cmp.Or(lead(context.WithValue(ctx, leaseKey{}, lease), term), ctx.Err())
 			led, lost = true, lease.Err() != nil
 			return nil
 		})
 		if !led {
 			return err
 		}
-		// A loss that only the release finds is ignored: lead had finished by its own will.
-		if !lost {
+		// A fence can refuse a leader before its client knows of the loss, which the
+		// release then finds. If lead had finished its work, that loss does not matter.
+		if deposed := lost || result != nil && errors.Is(err, dlock.ErrLost); !deposed {
 			return result
 		}
 	}
+}
+
+type leaseKey struct{}
+
+// LeaseOf returns the hold behind the term whose context [Run] has given to lead, as
+// fence.Tx needs it. Its Unlock belongs to Run. For any other context it reports false.
+func LeaseOf(ctx context.Context) (*dlock.Lease, bool) {
+	lease, ok := ctx.Value(leaseKey{}).(*dlock.Lease)
+	return lease, ok
 }
 
 // Leader returns the present term, or [ErrNoLeader]. The answer can be out of date

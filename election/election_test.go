@@ -154,6 +154,34 @@ func TestALeaderStandsAgainAfterALoss(t *testing.T) {
 	}
 }
 
+func TestALeaderThatAFenceRefusesStandsAgain(t *testing.T) {
+	bubble(t, func(t *testing.T, _ *dlocktest.Store, c *dlock.Client) {
+		terms := 0
+		wantErr(t, election.Run(t.Context(), c, "office", "a", func(ctx context.Context, _ election.Term) error {
+			if terms++; terms > 1 {
+				return nil
+			}
+			wantErr(t, c.ForceBreak(ctx, "office"), nil)
+			wantErr(t, ctx.Err(), nil) // the watchdog has yet to notice
+			return errors.New("stale token")
+		}), nil)
+	})
+}
+
+func TestALeaderHasItsLease(t *testing.T) {
+	bubble(t, func(t *testing.T, _ *dlocktest.Store, c *dlock.Client) {
+		if _, ok := election.LeaseOf(t.Context()); ok {
+			t.Error("a context from outside a term has a lease")
+		}
+		wantErr(t, election.Run(t.Context(), c, "office", "a", func(ctx context.Context, term election.Term) error {
+			if lease, ok := election.LeaseOf(ctx); !ok || lease.Token() != term.Token {
+				t.Errorf("the term %+v has the lease %v", term, lease)
+			}
+			return nil
+		}), nil)
+	})
+}
+
 func TestCloseEndsLeadersAndCandidates(t *testing.T) {
 	bubble(t, func(t *testing.T, _ *dlocktest.Store, c *dlock.Client) {
 		leader, standby := stand(t, c, "a", untilDeposed), stand(t, c, "b", untilDeposed)
