@@ -30,6 +30,7 @@ func (c cli) require(t *testing.T) {
 	c.run(t, 78, "doctor", "--require=consensus").says(t, "is required", "DANGER persistence")
 	c.run(t, 64, "run", "--require=safety", "required", "--", "true").says(t, "unknown guarantee")
 	c.run(t, 64, "run", "--require=", "required", "--", "true").says(t, "want guarantees")
+	c.run(t, 64, "run", "--require=,", "required", "--", "true").says(t, "want guarantees")
 }
 
 func (c cli) passwordFile(t *testing.T) {
@@ -147,7 +148,17 @@ func (c cli) oncePer(t *testing.T) {
 	job("stopped-job", "trap 'exit 0' TERM; sleep 60 & wait", "--max-hold", "1").exits(t, 76)
 	job("stopped-job", "echo ran").exits(t, 0).says(t, "ran")
 
-	for _, flags := range []string{"--once-per 0", "--once-per 9000h", "--once-per 1h -s", "--once-per 1h --permits 2", "--once-per 1h --min-hold 1"} {
+	// The lock that it shares with once.Per counts as much as its own.
+	c2, inner := open(t, c.url), "dlock.once.per:shared-job"
+	rival := hold(t, c2.Mutex(inner))
+	job("shared-job", "true", "-n", "-E", "75").exits(t, 75).says(t, "held by")
+	must(t, rival.Unlock())
+	broken := job("shared-job", "echo began; sleep 60")
+	broken.out.expect(t, "began")
+	must(t, c2.Break(bounded(t), inner))
+	broken.exits(t, 76)
+
+	for _, flags := range []string{"--once-per 1M", "--once-per 7d", "--once-per 0", "--once-per 9000h", "--once-per 1h -s", "--once-per 1h --permits 2", "--once-per 1h --min-hold 1"} {
 		c.run(t, 64, strings.Fields("run "+flags+" job -- true")...).says(t, "once-per")
 	}
 }

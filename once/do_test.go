@@ -76,6 +76,18 @@ func TestAnEmptyResultIsAResult(t *testing.T) {
 	})
 }
 
+func TestTheErrorOfAnInnerCallIsNoSuccess(t *testing.T) {
+	bubble(t, func(t *testing.T, h host) {
+		for _, inner := range []error{once.ErrNotRecorded, once.ErrMismatch} {
+			cause := &dlock.BusyError{}
+			_, err := once.Do(t.Context(), h.Client, "k", func(context.Context, once.Attempt) ([]byte, error) { return nil, errors.Join(inner, cause) })
+			if busy, _ := errors.AsType[*dlock.BusyError](err); errors.Is(err, inner) || !errors.Is(err, cause) || busy != cause {
+				t.Errorf("work that failed with %q gave %v, want all but that error to match", inner, err)
+			}
+		}
+	})
+}
+
 func TestFailuresAreCountedAndNotRecorded(t *testing.T) {
 	bubble(t, func(t *testing.T, h host) {
 		r, err := once.Do(t.Context(), h.Client, "k", failing)

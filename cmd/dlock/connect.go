@@ -40,7 +40,7 @@ func findTarget(cmd *cobra.Command) (target, error) {
 type requirement struct{ dlock.Guarantees }
 
 func (r *requirement) Set(text string) error {
-	if strings.TrimSpace(text) == "" { // a script's unset variable must not waive the check
+	if strings.Trim(text, ",| \t\r\n") == "" { // a script's unset variable must not waive the check
 		return errors.New("want guarantees, such as consensus, or none")
 	}
 	var more dlock.Guarantees

@@ -6,13 +6,11 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-
-	"github.com/dlock/dlock"
 )
 
 // supervise runs cmd, and terminates it as soon as the lease is lost. Windows
 // has no TERM to send first, and what cmd has started is not followed.
-func supervise(cmd *exec.Cmd, lease *dlock.Lease, _ time.Duration, signals chan os.Signal) (ending, error) {
+func supervise(cmd *exec.Cmd, lease hold, _ time.Duration, signals chan os.Signal) (ending, error) {
 	if err := lease.Err(); err != nil {
 		return ending{}, err
 	}

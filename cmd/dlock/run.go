@@ -32,7 +32,7 @@ type runner struct {
 	argv                   []string
 	nonblock, shared       bool
 	wait, minHold, maxHold duration
-	period                 duration
+	period                 period
 	busyCode               uint8
 	permits                int
 
@@ -143,9 +143,9 @@ func (r *runner) run(_ *cobra.Command, u target, _ []string) error {
 	switch _, grace := c.Timing(); {
 	case err != nil:
 	case r.period.given:
-		err = r.oncePer(c, lease, start, signals, func(env string) error { return r.hold(lease, grace, signals, env) })
+		err = r.oncePer(c, lease, start, signals, func(h hold, env string) error { return r.runUnder(h, grace, signals, env) })
 	default:
-		err = r.hold(lease, grace, signals)
+		err = r.runUnder(lease, grace, signals)
 	}
 	switch failed := lease.Unlock(); {
 	case errors.Is(failed, dlock.ErrLost):
@@ -193,8 +193,6 @@ func (r *runner) acquire(ctx context.Context, c *dlock.Client, deadline time.Tim
 	return lease, err
 }
 
-func (r *runner) impatient() bool { return r.nonblock || r.wait.given }
-
 // busy is the end of a run that has met a rival.
 func (r *runner) busy(err error) error {
 	if r.busyCode == 0 {
@@ -207,14 +205,18 @@ func (r *runner) busy(err error) error {
 	return &failure{int(r.busyCode), errors.New(text)}
 }
 
-func (r *runner) locker(c *dlock.Client, deadline time.Time) dlock.Locker {
-	var opts []dlock.LockOption
+func (r *runner) waitOptions(deadline time.Time) (opts []dlock.LockOption) {
 	if r.busyCode != 0 {
 		opts = append(opts, dlock.ExplainBusy())
 	}
-	if r.impatient() {
+	if r.nonblock || r.wait.given {
 		opts = append(opts, dlock.MaxWait(max(time.Until(deadline), 0))) // connecting was part of the wait
 	}
+	return opts
+}
+
+func (r *runner) locker(c *dlock.Client, deadline time.Time) dlock.Locker {
+	opts := r.waitOptions(deadline)
 	if r.maxHold.given {
 		opts = append(opts, dlock.MaxHold(r.maxHold.value))
 	}
@@ -243,8 +245,16 @@ func (r *runner) sayWhoHolds(ctx context.Context, c *dlock.Client) {
 	}
 }
 
-// hold runs the command, and returns when the lock may be released.
-func (r *runner) hold(lease *dlock.Lease, grace time.Duration, signals chan os.Signal, env ...string) error {
+// A hold is what the command runs under: a [dlock.Lease], or two that are [nested].
+type hold interface {
+	Context() context.Context
+	Err() error
+	Token() int64
+	ValidUntil() time.Time
+}
+
+// runUnder runs the command, and returns when the lock may be released.
+func (r *runner) runUnder(lease hold, grace time.Duration, signals chan os.Signal, env ...string) error {
 	earliest := time.After(r.minHold.value)
 	cmd, err := r.command() // again, since the last holder may have moved it
 	if err != nil {

@@ -10,8 +10,6 @@ import (
 	"os/signal"
 	"syscall"
 	"time"
-
-	"github.com/dlock/dlock"
 )
 
 // echoTime is how far apart dlock and its guard can get a signal that was sent
@@ -24,7 +22,7 @@ var passedOn = []os.Signal{syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, sy
 // A supervisor keeps a command, and all that it starts, within a lease. It
 // decides, and its guard acts.
 type supervisor struct {
-	lease    *dlock.Lease
+	lease    hold
 	grace    time.Duration
 	terminal *terminal
 	guard    link
@@ -48,7 +46,7 @@ type arrival struct {
 
 // supervise runs cmd, and returns only when nothing that it started is left.
 // Nothing is printed on the way to a kill, since a write can block.
-func supervise(cmd *exec.Cmd, lease *dlock.Lease, grace time.Duration, signals chan os.Signal) (ending, error) {
+func supervise(cmd *exec.Cmd, lease hold, grace time.Duration, signals chan os.Signal) (ending, error) {
 	s := &supervisor{lease: lease, grace: grace, terminal: openTerminal()}
 	defer s.terminal.close()
 	// A shell that execs dlock leaves it its children, whose orphans could not be

@@ -27,6 +27,8 @@ type Options struct {
 	// Fingerprint is the SHA-256 of the caller's fingerprint, or nil if that is
 	// empty. Two calls match if bytes.Equal says so.
 	Fingerprint []byte
+	// Lock has the options of the key's lock. No public option sets it.
+	Lock []dlock.LockOption
 }
 
 // Apply returns the defaults as changed by opts.
