@@ -78,6 +78,9 @@ func Observe(opts Options) dlock.Option {
 		retries:         counter("dlock.retries", "{event}", "Reports of a call that met an error and will try again."),
 		dropped:         counter("dlock.events.dropped", "{event}", "Events lost because observers fell behind."),
 	}
+	for _, c := range []metric.Int64Counter{o.renewalFailures, o.releaseFailures, o.retries, o.dropped} {
+		c.Add(context.Background(), 0) // or a rate would miss the first event
+	}
 	return both(dlock.WithObserver(o.observe), dlock.WithMonitor(func(c *dlock.Client) func() { return monitor(opts.MeterProvider, c) }))
 }
 

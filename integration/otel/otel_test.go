@@ -117,6 +117,8 @@ func TestWaitsHoldsAndLossesAreReportedWithNamesOnlyOnSpans(t *testing.T) {
 		"dlock.wait.duration{mode=write,outcome=timeout}": 1,
 		"dlock.hold.duration{mode=write,outcome=lost}":    7,
 		"dlock.losses{mode=write}":                        1,
+
+		"dlock.events.dropped{}": 0, "dlock.release.failures{}": 0, "dlock.renewal.failures{}": 0, "dlock.retries{}": 0,
 	}
 	if !maps.Equal(got.metrics, metrics) {
 		t.Errorf("got %v\nwant %v", got.metrics, metrics)
