@@ -20,3 +20,12 @@ jobs:
         with:
           go-version-file: go.mod
       - run: .ci/run
+  portable:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+      - run: make portable
