@@ -27,6 +27,7 @@ var shows = map[outcome]func(Tally) bool{
 	noLock:       func(t Tally) bool { return t.Stuck > 0 },
 	tokenFell:    func(t Tally) bool { return t.Fell > 0 },
 	holdLost:     func(t Tally) bool { return t.Kept < t.Trials },
+	"hold-kept":  func(t Tally) bool { return t.Kept == t.Trials },
 	"never-told": func(t Tally) bool { return t.Endless > 0 },
 	"wronged":    func(t Tally) bool { return t.Wronged > 0 },
 	"paid-once":  func(t Tally) bool { return t.PaidTwice[lockAlone]+t.PaidTwice[onceDo] == 0 },

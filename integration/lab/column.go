@@ -13,8 +13,6 @@ type rig struct {
 	id       string
 	settings string // as the docs give them
 	spec     testbed.Spec
-	// only lists the faults of a rig that differs from another in one respect.
-	only []string
 }
 
 // threeSites are about as far apart as Virginia, Ohio and Oregon.
@@ -35,8 +33,7 @@ const (
 var (
 	oneRedis      = &rig{id: "redis", settings: noDisk, spec: testbed.Spec{Kind: testbed.Redis}}
 	everysecRedis = &rig{id: "redis-everysec", settings: "`appendonly yes`, `appendfsync everysec`",
-		spec: testbed.Spec{Kind: testbed.Redis, Config: []string{"appendonly yes", "appendfsync everysec"}},
-		only: []string{"frozen", "restart", "power", "gone", "clock", "rewind", "restore", "evict"}}
+		spec: testbed.Spec{Kind: testbed.Redis, Config: []string{"appendonly yes", "appendfsync everysec"}}}
 	fsyncRedis = &rig{id: "redis-fsync", settings: syncAlways, spec: testbed.Spec{Kind: testbed.Redis, Fsync: true}}
 	sentinel   = &rig{id: "sentinel", settings: syncAlways, spec: testbed.Spec{Kind: testbed.Sentinel, Fsync: true}}
 	cluster    = &rig{id: "cluster", settings: syncAlways,
@@ -53,7 +50,6 @@ var (
 
 func (r rig) spread() *rig {
 	r.id, r.spec.Sites = r.id+"-sites", threeSites
-	r.only = []string{"cut", "frozen", "restart", "gone", "isolated", "stalled", "clock"}
 	return &r
 }
 

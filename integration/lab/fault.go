@@ -24,6 +24,8 @@ type fault struct {
 	needs   need
 	// onHolder means that the servers are left alone.
 	onHolder bool
+	// racy means that a whole injection can miss the moment at which the servers are weak.
+	racy bool
 
 	// adapt changes how the servers are started.
 	adapt func(*testbed.Spec)
@@ -103,7 +105,7 @@ var faults = []*fault{
 	{
 		id: "delayed", title: "Replies delayed",
 		how:     "A's requests arrive and its locks are granted, but for 5 s every reply to A is 5 s late.",
-		proof:   "The servers showed A as the holder before A knew.",
+		proof:   "The servers showed A as the holder before A knew. The locks of other libraries are not read.",
 		control: "fixed-lease", breaks: twoHolders, lease: shortLease, onHolder: true, stage: delayReplies,
 	},
 	{
@@ -129,9 +131,10 @@ var faults = []*fault{
 	},
 	{
 		id: "power", title: "Power cut",
-		how: "Every server is killed, and each of its files is cut to the length that it had at its last `fsync`, which a preloaded library notes." + crashed, proof: backInTime,
-		covered: dlock.SurvivesRestart, control: "redis-everysec", breaks: twoHolders, lease: longLease,
-		adapt: func(s *testbed.Spec) { s.PowerCuts = true }, stage: cutPower,
+		how:     "Every server is killed, and each of its files is cut to the length that it had at its last `fsync`, which a preloaded library notes." + crashed,
+		proof:   "On each server, a file that the lab wrote and did not sync was cut. " + backInTime,
+		covered: dlock.SurvivesRestart, control: "redis-everysec", breaks: twoHolders, lease: longLease, racy: true,
+		adapt: func(s *testbed.Spec) { s.PowerCuts = true }, prepare: writeUnsynced, stage: cutPower,
 	},
 	{
 		id: "gone", title: "One server gone for good", how: "The leader, or one node of a RedLock, gets `SIGKILL` and stays down.",

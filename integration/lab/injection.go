@@ -16,8 +16,8 @@ const (
 	stagger = 1200 * time.Millisecond
 	// watchTime is how long the lab looks on after a fault has played out.
 	watchTime = 5 * time.Second
-	// patience is how long the lab waits for what should come, beyond a lease.
-	patience = 15 * time.Second
+	// waitLimit is how long the lab waits for what should come, beyond a lease.
+	waitLimit = 15 * time.Second
 	// slotTag puts all names on one shard of a Cluster, the one that the fault hits.
 	slotTag = "{lab}"
 )
@@ -118,7 +118,7 @@ func (j *injection) play() {
 		all.Go(func() { t.awaitSince(last, j.settled, prober, granted) })
 	}
 	defer time.AfterFunc(watchTime, endWatch).Stop()
-	defer time.AfterFunc(j.lease()+patience, giveUp).Stop()
+	defer time.AfterFunc(j.lease()+waitLimit, giveUp).Stop()
 	all.Wait()
 	endWatch()
 }
@@ -194,13 +194,13 @@ func (j *injection) verify(ok bool, otherwise string) {
 	}
 }
 
-// patient returns the context for something that should come.
-func (j *injection) patient() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(j.ctx, j.lease()+patience)
+// bounded returns the context for something that should come.
+func (j *injection) bounded() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(j.ctx, j.lease()+waitLimit)
 }
 
 func (j *injection) expect(what string, trials []*trial, who string, actions ...action) {
-	ctx, cancel := j.patient()
+	ctx, cancel := j.bounded()
 	defer cancel()
 	for _, t := range trials {
 		j.verify(t.await(ctx, who, actions...), "waited in vain for "+what+" ("+t.column.id+")")

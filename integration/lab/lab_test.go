@@ -225,3 +225,22 @@ func TestAFullRunResumesOnTheSameCommit(t *testing.T) {
 		t.Errorf("another commit runs %d of %d jobs, with %d cells kept", len(jobs), all, len(r.Cells))
 	}
 }
+
+func TestARerunThatMeasuresNothingKeepsTheCell(t *testing.T) {
+	for name, rerun := range map[string]struct {
+		cell               Cell
+		finished, replaces bool
+	}{
+		"Finished":          {Cell{Injections: []Tally{{Trials: 1}}}, true, true},
+		"Failed":            {Cell{Injections: []Tally{{Trials: 1}}}, false, false},
+		"FailedWithTwo":     {Cell{Injections: []Tally{{Trials: 1, Doubled: 1}}}, false, true},
+		"CannotBeStagedNow": {Cell{Untested: "no engine"}, true, false},
+	} {
+		r, found := NewResults(), NewResults()
+		r.Cells["etcd/cut"], found.Cells["etcd/cut"] = Cell{Injections: []Tally{{Trials: 10}}}, rerun.cell
+		r.merge(found, rerun.finished)
+		if replaced := r.Cells["etcd/cut"].Total().Trials != 10; replaced != rerun.replaces {
+			t.Errorf("%s: the cell was replaced: %t", name, replaced)
+		}
+	}
+}

@@ -91,6 +91,9 @@ type job struct {
 	fault   *fault // nil unless kind names one
 	columns []*column
 	failure error // of its latest try
+	// A second try adds to the cells of the first, so that nothing that was seen is lost.
+	cells  map[*column]*Cell
+	staged int
 }
 
 func (j *job) id() string { return j.rig.id + "/" + j.kind }

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"regexp"
+	"slices"
 	"time"
 
 	"github.com/dlock/dlock"
@@ -104,10 +105,11 @@ func (c Cell) Total() (sum Tally) {
 	return sum
 }
 
-// varies means that some trials had two holders, and some did not.
+// varies means that something happened in some trials, and not in others.
 func (c Cell) varies() bool {
 	t := c.Total()
-	return t.Doubled > 0 && t.Doubled < t.Trials
+	counts := slices.AppendSeq([]int{t.Doubled, t.Stuck, t.Kept, t.Fell}, maps.Values(t.PaidTwice))
+	return slices.ContainsFunc(counts, func(n int) bool { return n > 0 && n < t.Trials })
 }
 
 // show makes h the cell's timeline, if it is the worst so far.

@@ -48,10 +48,13 @@ func Run(ctx context.Context, p Plan, r *Results) error {
 	if err := s.books.create(ctx); err != nil {
 		return err
 	}
-	r.Machine = fmt.Sprintf("%s/%s, %d cores, %s, servers %s", runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(),
-		map[bool]string{false: "in containers", true: "as local processes"}[bank.Local])
-
 	all := p.remaining(r)
+	machine := fmt.Sprintf("%s/%s, %d cores, %s, servers %s", runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(),
+		map[bool]string{false: "in containers", true: "as local processes"}[bank.Local])
+	if !strings.Contains(r.Machine, machine) { // the cells that are kept stay those of their own
+		r.Machine = strings.TrimPrefix(r.Machine+"; "+machine, "; ")
+	}
+
 	var rest []*job
 	for _, j := range all {
 		if j.kind == costID { // alone, so that nothing else is running
@@ -95,7 +98,7 @@ func (p Plan) remaining(r *Results) []*job {
 		})
 		fmt.Fprintf(p.Progress, "Resuming the run of %s. Jobs left: %d.\n", p.Commit, len(jobs))
 	default:
-		*r = Results{Machine: r.Machine, Commit: p.Commit, Costs: map[string]Cost{}, Cells: map[string]Cell{}, Road: map[string]Cell{}}
+		*r = Results{Commit: p.Commit, Costs: map[string]Cost{}, Cells: map[string]Cell{}, Road: map[string]Cell{}}
 		for _, j := range jobs {
 			r.Pending = append(r.Pending, j.parts()...)
 		}
@@ -140,7 +143,7 @@ func (j *job) report(ctx context.Context, found *Results, took time.Duration, er
 	if ctx.Err() != nil {
 		return
 	}
-	for _, line := range j.results.merge(found) {
+	for _, line := range j.results.merge(found, err == nil) {
 		j.say("%s (%.0fs)", line, took.Seconds())
 	}
 	if err == nil {
@@ -161,9 +164,7 @@ func (s *session) say(format string, args ...any) {
 
 // measure puts what the job finds into found.
 func (j *job) measure(ctx context.Context, servers *stand, found *Results) (err error) {
-	if j.fault != nil && j.rig.only != nil && !slices.Contains(j.rig.only, j.fault.id) {
-		err = fmt.Errorf("it is left out, to keep the run short: %w", errors.ErrUnsupported)
-	} else if servers.bed == nil {
+	if servers.bed == nil {
 		servers.bed, err = j.start(ctx)
 	}
 	switch {
@@ -221,18 +222,20 @@ func (s *session) source(server string) Source {
 const maxDiscards = 2
 
 // injectAll stages the job's fault as often as the plan says, and twice as often if the
-// outcome differs between trials, or up to four times as often until the control fails.
+// outcome can differ between trials, or up to four times as often until the control fails.
 func (j *job) injectAll(ctx context.Context, servers *stand, found *Results) error {
-	cells := map[*column]*Cell{}
-	for _, c := range j.columns {
-		cells[c] = &Cell{Source: j.source(servers.bed.Version)}
+	if j.cells == nil {
+		j.cells = map[*column]*Cell{}
+		for _, c := range j.columns {
+			j.cells[c] = &Cell{Source: j.source(servers.bed.Version)}
+		}
 	}
 	defer func() {
-		for c, cell := range cells {
+		for c, cell := range j.cells {
 			found.Cells[key(c, j.fault)] = *cell
 		}
 	}()
-	for staged, discarded := 0, 0; ; {
+	for discarded := 0; ; {
 		in := &injection{job: j, bed: servers.bed}
 		if last := servers.last; last != nil {
 			if err := last.repair(ctx); err != nil {
@@ -246,23 +249,23 @@ func (j *job) injectAll(ctx context.Context, servers *stand, found *Results) err
 			return errors.Join(failure, ctx.Err())
 		}
 		wanted := j.Injections
-		for c, cell := range cells {
+		for c, cell := range j.cells {
 			if err := in.tally(ctx, c, cell, failure); err != nil {
 				return err
 			}
-			if cell.varies() {
-				wanted = max(wanted, 2*j.Injections)
-			} else if c.id == j.fault.control && !cell.shows(j.fault.breaks) {
+			if c.id == j.fault.control && !cell.shows(j.fault.breaks) {
 				wanted = 4 * j.Injections
+			} else if cell.varies() || j.fault.racy {
+				wanted = max(wanted, 2*j.Injections)
 			}
 		}
 		if failure == nil {
-			staged++
+			j.staged++
 		} else {
 			discarded++
 			j.say("%-28s discarded an injection: %v", j.id(), failure)
 		}
-		if staged >= wanted {
+		if j.staged >= wanted {
 			return nil
 		} else if discarded > maxDiscards {
 			return fmt.Errorf("the fault could not be staged: %w", failure)
@@ -305,8 +308,9 @@ func (j *injection) tally(ctx context.Context, c *column, cell *Cell, failure er
 	return nil
 }
 
-// merge takes over what was found, and returns a line on each part.
-func (r *Results) merge(found *Results) (lines []string) {
+// merge takes over what was found, and returns a line on each part. A cell that was
+// measured gives way only to a finished measurement, or to two holders.
+func (r *Results) merge(found *Results, finished bool) (lines []string) {
 	line := func(key, text string) { lines = append(lines, fmt.Sprintf("%-28s %s", key, text)) }
 	for id, c := range found.Costs {
 		r.Costs[id] = c
@@ -318,8 +322,12 @@ func (r *Results) merge(found *Results) (lines []string) {
 		line(roadID+"/"+key, c.sentence())
 	}
 	for key, c := range found.Cells {
-		r.Cells[key] = c
 		text := c.sentence()
+		if finished && c.Untested == "" || c.shows(twoHolders) || r.Cells[key].Total().Trials == 0 {
+			r.Cells[key] = c
+		} else {
+			text += " (the earlier result stays)"
+		}
 		if t := c.Total(); t.Gap > 0 {
 			text += fmt.Sprintf("; kept %d; gap %s", t.Kept, t.gap())
 		}

@@ -42,7 +42,7 @@ func eventually[T any](ctx context.Context, try func(context.Context) (T, error)
 
 // leader waits for the server that leads those that the lab has left alone.
 func (j *injection) leader() *testbed.Node {
-	ctx, cancel := j.patient()
+	ctx, cancel := j.bounded()
 	defer cancel()
 	var leader *testbed.Node
 	var err error
@@ -104,7 +104,7 @@ func (j *injection) repair(ctx context.Context) error {
 		defer j.heavy(ctx)()
 	}
 	if !wipe {
-		brief, cancel := context.WithTimeout(ctx, patience)
+		brief, cancel := context.WithTimeout(ctx, waitLimit)
 		defer cancel()
 		if errors.Join(j.bed.Heal(brief), j.revive(brief), j.bed.Ready(brief)) == nil {
 			return nil

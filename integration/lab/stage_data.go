@@ -32,9 +32,20 @@ func restartMajority(j *injection) { j.crash(j.majority(), (*testbed.Node).Kill,
 
 func restartAll(j *injection) { j.crash(everyNode(j.bed), (*testbed.Node).Kill, nil) }
 
+// writeUnsynced gives a power cut something to drop, also on a server that syncs every write.
+func writeUnsynced(j *injection) {
+	j.must(each(j.ctx, everyNode(j.bed), func(n *testbed.Node, ctx context.Context) error {
+		_, err := n.Exec(ctx, "sh", "-c", "echo unsynced >data/witness")
+		return err
+	}))
+}
+
 func cutPower(j *injection) {
 	j.crash(everyNode(j.bed), func(n *testbed.Node, ctx context.Context) error {
-		_, err := n.CutPower(ctx)
+		dropped, err := n.CutPower(ctx)
+		if err == nil && dropped == 0 {
+			return errors.New(n.Name + " kept what it had not synced")
+		}
 		return err
 	}, nil)
 }

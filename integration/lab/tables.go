@@ -13,7 +13,7 @@ import (
 )
 
 const legend = "✅ one holder, as promised · ☑️ one holder, with no promise · ❌ two holders, in so many trials · " +
-	"💤 one holder, then no lock at all · 🔻 a token fell · – does not apply · ? not tested\n"
+	"💤 never two holders, but then no lock at all · 🔻 a token fell · – does not apply · ? not tested\n"
 
 // link leads to the cell's timeline.
 func (w writer) link(c *column, f *fault, text string) string {
@@ -81,7 +81,7 @@ func (w writer) summary() string {
 		some = append(some, columnByID(id))
 	}
 	var rows []*fault
-	for _, id := range []string{"cut", "frozen", "restart", "gone", "lag", "isolated", "clock"} {
+	for _, id := range []string{"cut", "frozen", "restart", "gone", "lag", "isolated", "clock", "restore"} {
 		rows = append(rows, faultByID(id))
 	}
 	return w.grid(some, rows, w.verdict) + "\n" + legend
@@ -129,7 +129,7 @@ func (w writer) protection() string {
 			all = all.plus(w.Cells[key(c, f)].Total())
 		}
 	}
-	return table("--:", append(rows, []string{"**Every trial of the lab**", paid(all, lockAlone), paid(all, fenceTx), paid(allOnce, onceDo), paid(all, fenceOnce)}))
+	return table("--:", append(rows, []string{"**Every trial of dlock**", paid(all, lockAlone), paid(all, fenceTx), paid(allOnce, onceDo), paid(all, fenceOnce)}))
 }
 
 // tokens lists the cells in which fencing itself failed.
@@ -186,6 +186,12 @@ func (r *Results) run() string {
 	}
 	var trials int
 	discarded := map[string]int{}
+	for _, cell := range r.Road {
+		note("commit", "`"+cell.Commit+"`")
+	}
+	for _, cost := range r.Costs {
+		note("commit", "`"+cost.Commit+"`")
+	}
 	for _, c := range columns {
 		for _, f := range faults {
 			if cell := r.Cells[key(c, f)]; len(cell.Injections) > 0 {

@@ -21,7 +21,7 @@ type witness interface {
 }
 
 func (j *injection) witness(n *testbed.Node) witness {
-	t := &target{Addrs: []string{n.Addr}, Lease: patience, dial: j.bed.Dial}
+	t := &target{Addrs: []string{n.Addr}, Lease: waitLimit, dial: j.bed.Dial}
 	switch j.rig.spec.Kind {
 	case testbed.Etcd:
 		return etcdWitness{t}
@@ -34,7 +34,7 @@ func (j *injection) witness(n *testbed.Node) witness {
 
 // testify asks until it gets an answer.
 func testify[T any](j *injection, ask func(context.Context) (T, error)) T {
-	ctx, cancel := j.patient()
+	ctx, cancel := j.bounded()
 	defer cancel()
 	answer, err := eventually(ctx, ask)
 	j.must(err)

@@ -129,7 +129,7 @@ func (p *part) play(ctx context.Context) error {
 	time.Sleep(p.Delay)
 	c := columnByID(p.Column)
 	p.Target.dial = p.dial
-	opening, cancel := context.WithTimeout(ctx, patience)
+	opening, cancel := context.WithTimeout(ctx, waitLimit)
 	defer cancel()
 	l, err := eventually(opening, func(context.Context) (locker, error) { return c.open(&p.Target) })
 	if err != nil {
@@ -138,7 +138,7 @@ func (p *part) play(ctx context.Context) error {
 	// A first lock shows that the set-up works, and waits out a restart guard. A uses
 	// the trial's name, because ZooKeeper needs more round trips for a new one.
 	first := p.Name + p.Who
-	if p.Who == "A" && c.role == setup {
+	if p.Who == "A" && c.probed() {
 		first = p.Name
 	}
 	h, err := l.lock(ctx, first)
@@ -230,7 +230,7 @@ func watch(h *hold, emit func(event)) (stop func()) {
 }
 
 // probe locks free names until the process ends. An attempt that hangs is left
-// running beside the next, so that the lab's patience is not what gets measured.
+// running beside the next, so that the limit of one call is not what gets measured.
 func (p *part) probe(ctx context.Context, l locker) {
 	for i := 0; ; i++ {
 		attempt, end := context.WithTimeout(ctx, 2*p.Target.Lease)
