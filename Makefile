@@ -10,7 +10,7 @@ LINT    := $(CURDIR)/bin/golangci-lint
 BACKEND ?= Redis
 FOR     ?= 10m
 
-.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-variants test-versions test-oldest simulate model stress soak lab bench portable
+.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-variants test-versions test-oldest test-records simulate model stress soak lab bench portable
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -47,6 +47,7 @@ postgres:
 spin:
 	command -v spin >/dev/null || { $(APT) update && $(APT) install --no-install-recommends spin; }
 
+test-records: export DLOCK_TESTBED_REQUIRED = 1
 test-variants test-versions test-backend: export DLOCK_TEST_VARIANTS = 1
 
 test-variants: prepare ## Run the suite on Redis with fsync and TLS, with restart_guard, and as dlock verify
@@ -59,6 +60,9 @@ test-versions: prepare ## Run the tests on the other supported server versions
 
 test-oldest: prepare ## Run the tests on the oldest supported client libraries
 	scripts/test-oldest.sh
+
+test-records: prepare ## Let 100,000 records expire on each backend, and time locks meanwhile
+	cd integration && export DLOCK_TEST_RECORDS=100000 && for test in 'Redis$$/Bulk' 'RedLockOnBadNetworks/Bulk' 'EtcdRecords/Many' ZooKeeperRecordsExpire; do go test -v -count=1 -timeout 20m -run "^Test$$test" . || exit; done
 
 simulate: ## Simulate fresh seeds, for 10 minutes or FOR=2h
 	cd integration && DLOCK_SIM_FOR=$(FOR) go test -v -count=1 -timeout 0 -run '^TestSimulation$$' ./simulation

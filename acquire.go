@@ -5,12 +5,14 @@ import (
 	"errors"
 	"slices"
 	"time"
+
+	"github.com/dlock/dlock/backend"
 )
 
 // A waitLimit bounds a call. The zero value waits for ever.
 type waitLimit struct {
 	giveUp   time.Time       // from then on, a rival means ErrBusy
-	deadline time.Time       // by then, no answer means ErrUnavailable
+	answerBy time.Time       // by then, no answer means ErrUnavailable
 	building context.Context // that of a lease with several names, which ends if one of them is lost
 }
 
@@ -18,7 +20,7 @@ func newWaitLimit(start time.Time, maxWait time.Duration) waitLimit {
 	if maxWait == forever {
 		return waitLimit{}
 	}
-	return waitLimit{giveUp: start.Add(maxWait), deadline: start.Add(max(maxWait, answerTime)).Add(answerTime)}
+	return waitLimit{giveUp: start.Add(maxWait), answerBy: start.Add(max(maxWait, answerTime)).Add(answerTime)}
 }
 
 // over reports whether the call now only tries, and no longer waits.
@@ -84,17 +86,32 @@ func (l *lock) attempt(ctx context.Context, limit waitLimit) (*Lease, error) {
 		c.mu.Lock()
 		removals := startAll(lease.releaseLocked(nil))
 		c.mu.Unlock()
-		c.store.linger(ctx, err, removals...)
+		c.store.awaitCleanUp(ctx, err, removals...)
 		return nil, err
 	}
 	return lease, nil
 }
 
+// awaitRequired reports an outage, as the requests that it keeps back would have.
+func (l *lock) awaitRequired(ctx context.Context, limit waitLimit) error {
+	c, start := l.client, time.Now()
+	var reported reports
+	return c.await(ctx, limit.answerBy, func() error {
+		err := c.checkRequired()
+		if errors.As(err, new(failedReading)) && !backend.IsPermanent(err) {
+			c.store.events.retry(ctx, &reported, Event{Names: l.names, Mode: l.mode, Start: start, Err: err})
+		}
+		return err
+	})
+}
+
 // takeNames gets a ticket for each name that the lease lacks, in sorted order.
 func (l *lock) takeNames(ctx context.Context, lease *Lease, limit waitLimit) error {
 	c := l.client
-	if err := c.await(ctx, limit.deadline, c.checkRequired); err != nil {
-		return err
+	if c.checkRequired() != nil {
+		if err := l.awaitRequired(ctx, limit); err != nil {
+			return err
+		}
 	}
 	if l.mode == Permit {
 		if err := c.store.checkSemaphores(); err != nil {

@@ -102,12 +102,12 @@ func (t *ticket) loseNowLocked(cause error) {
 	t.loseLocked(cause, graceEnd)
 }
 
-// loseName is for a test double, which cannot wait for the watchdog.
-func (c *Client) loseName(name string) {
+// loseTicket is for a test double, which cannot wait for the watchdog.
+func (c *Client) loseTicket(id string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for t := range c.tickets {
-		if t.held && t.Name == name {
+		if t.held && t.ID == id {
 			t.loseNowLocked(errVanished)
 		}
 	}

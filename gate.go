@@ -30,7 +30,7 @@ type gate struct {
 
 // A pass is one request's place at a gate. Its owner can use it again after leave.
 type pass struct {
-	gate *gate // nil when not in use
+	gate *gate // nil when not in use; only the owner touches it
 
 	// gate.mu guards the rest.
 	era   int

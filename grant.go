@@ -50,7 +50,7 @@ func (l *Lease) joinOuter() error {
 			return fmt.Errorf("%w: a %s hold of %q cannot join a %s hold", ErrDeadlock, l.mode, name, outer.mode)
 		}
 		if !l.lock.reentrant {
-			return fmt.Errorf("%w: use Reentrant to join the hold of %q", ErrDeadlock, name)
+			return fmt.Errorf("%w: use Reentrant to join the hold of %q, or WithoutLease to wait for it", ErrDeadlock, name)
 		}
 		l.attachLocked(i, outer.tickets[slices.Index(outer.lock.names, name)])
 	}

@@ -13,16 +13,16 @@ import (
 // and is no [EventWait] or [EventHold].
 func (c *Client) Ping(ctx context.Context) error {
 	limit := newWaitLimit(time.Now(), 0)
-	err := c.await(ctx, limit.deadline, c.checkRequired)
+	err := c.await(ctx, limit.answerBy, c.checkRequired)
 	if err == nil {
-		if err = c.store.ping(ctx, limit.deadline); errors.Is(err, errors.ErrUnsupported) {
+		if err = c.store.ping(ctx, limit.answerBy); errors.Is(err, errors.ErrUnsupported) {
 			err = c.trialLock(ctx, limit)
 		}
 	}
 	if err != nil {
 		return err
 	}
-	return c.await(ctx, limit.deadline, c.checkRequired) // the request may have met a new set-up
+	return c.await(ctx, limit.answerBy, c.checkRequired) // the request may have met a new set-up
 }
 
 // trialLock takes a name that nobody else knows, and gives it back.
@@ -32,10 +32,8 @@ func (c *Client) trialLock(ctx context.Context, limit waitLimit) error {
 	if err != nil {
 		return err
 	}
-	c.mu.Lock()
-	r := t.removeLocked().start()
-	c.mu.Unlock()
-	c.store.awaitRemovals(ctx, time.Until(limit.deadline), []*removal{r})
+	r := t.remove()
+	c.store.awaitRemovals(ctx, time.Until(limit.answerBy), []*removal{r})
 	_, refusal := r.result()
 	return refusal
 }

@@ -48,9 +48,9 @@ func (m *Multi) TryLock(ctx context.Context) (*Lease, error) { return m.lock.try
 // only one gets here, and they cannot each take a part and both fail.
 func (l *lock) tryAhead(ctx context.Context, lease *Lease, limit waitLimit) error {
 	try := newWaitLimit(time.Now(), 0)
-	final := !limit.deadline.IsZero() && !limit.deadline.After(try.deadline)
+	final := !limit.answerBy.IsZero() && !limit.answerBy.After(try.answerBy)
 	if try.building = limit.building; final {
-		try.deadline = limit.deadline
+		try.answerBy = limit.answerBy
 	}
 	var lacking []int
 	for i, t := range lease.tickets {
@@ -76,11 +76,11 @@ func (l *lock) tryAhead(ctx context.Context, lease *Lease, limit waitLimit) erro
 			removals = append(removals, tickets[i].remove())
 		}
 	}
-	l.client.store.linger(ctx, first, removals...)
+	l.client.store.awaitCleanUp(ctx, first, removals...)
 
 	// A try asks for a busy name once more: its rival may be another Multi that is
 	// giving it back. With no time left for that, the verdict stands.
-	expired := final && !time.Now().Before(limit.deadline)
+	expired := final && !time.Now().Before(limit.answerBy)
 	if !expired && (errors.Is(first, ErrBusy) || errors.Is(first, ErrUnavailable)) {
 		return nil
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"sync"
 	"time"
@@ -38,6 +39,9 @@ func Open(ctx context.Context, url string, opts ...Option) (*Client, error) {
 		return b, nil
 	}
 	if cfg.lazy {
+		if err := checkOffline(*u); err != nil {
+			return nil, fmt.Errorf("dlock: open %s: %w", u, err)
+		}
 		c := newClient(cfg)
 		c.store.tasks.run(func() { c.keepOpening(open) })
 		return c.monitored(cfg), nil
@@ -49,6 +53,25 @@ func Open(ctx context.Context, url string, opts ...Option) (*Client, error) {
 	return start(ctx, b, cfg)
 }
 
+// checkOffline returns what the driver refuses in a URL before it needs a server. It
+// lets the driver open with a context that has ended, and with nothing to dial.
+func checkOffline(u backend.URL) error {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	u.Dial = func(context.Context, string, string) (net.Conn, error) { return nil, ctx.Err() }
+	if u.Credentials != nil { // the real ones may be out of reach too
+		u.Credentials = func(context.Context) (string, string, error) { return "user", "password", nil }
+	}
+	b, err := u.Open(ctx)
+	switch {
+	case err == nil:
+		return b.Close()
+	case backend.IsPermanent(err):
+		return err
+	}
+	return nil
+}
+
 // New returns a client over a backend from a typed constructor, such as
 // redis.New. The client closes b when it is closed, or if New fails. A database
 // client that the caller gave to the constructor stays open.
@@ -57,7 +80,8 @@ func New(b backend.Backend, opts ...Option) (*Client, error) {
 		return nil, errors.New("dlock: the backend is nil")
 	}
 	cfg, err := configure(opts)
-	if err == nil && (cfg.dial != nil || cfg.tls != nil || cfg.credentials != nil) {
+	// A double takes the options of the real program.
+	if _, double := b.(ability.Double); err == nil && !double && (cfg.dial != nil || cfg.tls != nil || cfg.credentials != nil) {
 		err = errors.New("dlock: WithDialer, WithTLS and WithCredentials work only with Open")
 	}
 	if err != nil {
@@ -126,7 +150,7 @@ func (c *Client) attach(b backend.Backend) error {
 		return errors.Join(err, b.Close())
 	}
 	if double, ok := b.(ability.Double); ok {
-		double.Attach(ability.Core{Lose: c.loseName})
+		double.Attach(ability.Core{Lose: c.loseTicket})
 	}
 	return nil
 }
@@ -177,12 +201,19 @@ func (c *Client) checkRequired() error {
 	switch missing := c.required &^ info.Guarantees; {
 	case missing == 0:
 		return nil
+	case info.Pending.Has(missing) && info.PendingErr != nil:
+		return failedReading{fmt.Errorf("%v is not known: %w", missing, c.store.classify(info.PendingErr))}
 	case info.Pending.Has(missing):
 		return fmt.Errorf("%v is not known until every server has answered", missing)
 	default:
 		return fmt.Errorf("%w: %v is required, and this set-up is not known to give it; it gives %v", errors.ErrUnsupported, missing, info.Guarantees)
 	}
 }
+
+// A failedReading keeps a required guarantee unknown.
+type failedReading struct{ error }
+
+func (f failedReading) Unwrap() error { return f.error }
 
 // await waits until check passes or fails for good. A zero deadline is none.
 func (c *Client) await(ctx context.Context, deadline time.Time, check func() error) error {

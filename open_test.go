@@ -17,7 +17,10 @@ import (
 var opening atomic.Pointer[func() (backend.Backend, error)]
 
 func init() {
-	backend.Register("scripted", backend.Driver{Port: "1", Open: func(context.Context, *backend.URL) (backend.Backend, error) {
+	backend.Register("scripted", backend.Driver{Port: "1", Open: func(ctx context.Context, _ *backend.URL) (backend.Backend, error) {
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
 		return (*opening.Load())()
 	}})
 }

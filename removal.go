@@ -248,9 +248,9 @@ func (s *store) awaitRemovals(ctx context.Context, d time.Duration, removals []*
 	return true
 }
 
-// linger gives the clean-up of a failed call a moment, so that on a healthy
+// awaitCleanUp gives the clean-up of a failed call a moment, so that on a healthy
 // network the caller's next call does not meet the ticket of its last.
-func (s *store) linger(ctx context.Context, cause error, removals ...*removal) {
+func (s *store) awaitCleanUp(ctx context.Context, cause error, removals ...*removal) {
 	if errors.Is(cause, ErrBusy) {
 		s.awaitRemovals(ctx, answerTime, removals)
 	} else {

@@ -25,10 +25,12 @@ const answerTime = time.Second
 // This file has the requests of a ticket's life, which make one attempt each.
 // Those in store_optional.go retry by themselves.
 type store struct {
-	backend  backend.Backend // nil, with a ttl of zero, until attach
-	async    ability.Async   // the same, if it is one
-	prompt   bool            // it is an ability.Prompt
-	ttl      time.Duration
+	// attach sets these once. They are read only after Client.opened has closed.
+	backend backend.Backend
+	async   ability.Async // the same, if it is one
+	prompt  bool          // it is an ability.Prompt
+	ttl     time.Duration
+
 	rotating bool // the credentials can change
 	events   *eventQueue
 	tasks    tasks

@@ -78,7 +78,7 @@ func (l *Lease) releaseLocked(removals []*removal) []*removal {
 		}
 		t.leases = slices.DeleteFunc(t.leases, func(other *Lease) bool { return other == l })
 		if len(t.leases) == 0 && !t.passOnLocked() {
-			t.noteTurnLocked()
+			t.noteHandOverLocked()
 			removals = append(removals, t.removeLocked())
 		}
 	}

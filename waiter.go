@@ -50,7 +50,7 @@ func (l *lock) obtain(ctx context.Context, name string, limit waitLimit) (*ticke
 		return w.ticket, nil
 	}
 	if r := w.leave(); r != nil {
-		c.store.linger(ctx, err, r)
+		c.store.awaitCleanUp(ctx, err, r)
 	}
 	return nil, err
 }

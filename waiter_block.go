@@ -17,7 +17,7 @@ func (w *waiter) mustLeave() bool {
 		w.left = explain(w.caller, w.failure)
 	case w.client.store.accepting.Err() != nil:
 		w.left = ErrClosed
-	case !w.deadline.IsZero() && !time.Now().Before(w.deadline):
+	case !w.answerBy.IsZero() && !time.Now().Before(w.answerBy):
 		w.left = explain(w.caller, w.failure)
 	case w.building != nil && w.building.Err() != nil:
 		w.left = errStartOver
@@ -41,7 +41,7 @@ func await[T any](w *waiter, done <-chan T) bool {
 		return true
 	case <-w.caller.Done():
 	case <-w.client.store.accepting.Done():
-	case <-at(w.deadline):
+	case <-at(w.answerBy):
 	case <-lost:
 	}
 	w.mustLeave()

@@ -72,6 +72,9 @@ type Info struct {
 	Guarantees Guarantees
 	// Pending holds what may yet be known, when more servers have answered.
 	Pending Guarantees
+	// PendingErr is why the last attempt to read that has failed, or nil. If it is
+	// [Permanent], a call that requires one of Pending fails with it.
+	PendingErr error
 	// Semaphores says that the backend understands Permit tickets.
 	Semaphores bool
 }

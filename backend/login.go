@@ -14,7 +14,8 @@ func (u *URL) Login(ctx context.Context) (user, password string, err error) {
 		return u.Username, u.Password, nil
 	}
 	if user, password, err = u.Credentials(ctx); err != nil {
-		return "", "", fmt.Errorf("getting the credentials: %w", err)
+		// As text, or the secret store's bad certificate would pass for the server's.
+		return "", "", errors.New("getting the credentials: " + err.Error())
 	}
 	return user, password, nil
 }

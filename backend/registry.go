@@ -18,7 +18,8 @@ type Driver struct {
 	Params []string
 	// Open connects, and returns only once the store has answered and accepted
 	// the credentials. The context bounds the call, not the backend's life.
-	// Errors that are not [Permanent] are reported as an outage.
+	// Errors that are not [Permanent] are reported as an outage. A lazy client
+	// first calls it with a context that has ended, to have the URL checked.
 	Open func(ctx context.Context, u *URL) (Backend, error)
 }
 

@@ -50,7 +50,8 @@ func New(t testing.TB) *Store {
 }
 
 // Client returns a new client, as another process would have. The store meets any
-// [dlock.Require], so that a test can pass the options of the real program.
+// [dlock.Require], and ignores dialers, TLS and credentials, so that a test can pass
+// the options of the real program.
 func (s *Store) Client(opts ...dlock.Option) *dlock.Client {
 	s.t.Helper()
 	c, err := dlock.New(link{s}, opts...)
@@ -71,7 +72,9 @@ func (s *Store) Lose(name string) {
 	s.mu.Unlock()
 	holders := s.holders(name)
 	for _, core := range cores { // before the eviction, which lets the next holder in
-		core.Lose(name)
+		for _, e := range holders {
+			core.Lose(e.ID)
+		}
 	}
 	for _, e := range holders {
 		_ = s.server.Evict(context.Background(), e) // memory cannot fail

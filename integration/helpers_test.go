@@ -102,3 +102,9 @@ func namesCause(t *testing.T, word string, each time.Duration, call func(context
 		return named
 	})
 }
+
+// putRecord leaves a record under a name, which another library must not take for a holder.
+func putRecord(t *testing.T, l dlock.Locker) {
+	t.Helper()
+	must(t, dlock.Do(bounded(t), l, func(ctx context.Context, lease *dlock.Lease) error { return lease.Put(ctx, []byte("kept"), time.Hour) }))
+}

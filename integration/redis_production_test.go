@@ -218,7 +218,7 @@ func socketTo(t *testing.T, s *testbed.Setup) string {
 	return socket
 }
 
-// recordsExpireInBulk logs how long a lock takes before they are there, and meanwhile.
+// recordsExpireInBulk logs how long a lock takes before they are there, among them, and as they go.
 func recordsExpireInBulk(t *testing.T, s *testbed.Setup, addrs []string, count int) {
 	keep := time.Second
 	if text := os.Getenv("DLOCK_TEST_RECORDS"); text != "" {
@@ -258,7 +258,12 @@ func recordsExpireInBulk(t *testing.T, s *testbed.Setup, addrs []string, count i
 	if stored == 0 {
 		t.Error("no record was stored")
 	}
-	time.Sleep(keep)
+	time.Sleep(time.Until(start.Add(keep)))
+	worst := lockTime()
+	for time.Since(start) < took+keep {
+		worst = max(worst, lockTime())
+	}
+	t.Logf("while they expire, the worst such median was %v", worst)
 	await(t, "no key is left", func() bool { return keys() == 0 })
 }
 

@@ -49,6 +49,7 @@ func TestRedis(t *testing.T) {
 		{"ReplicaAnswersNothing", redisReplicaAnswersNothing},
 		{"SettingChanges", redisSettingChanges},
 		{"ServerIsReplaced", redisServerIsReplaced},
+		{"GuaranteeInDoubt", redisGuaranteeInDoubt},
 		{"OtherClientsURLs", redisOtherClientsURLs},
 		{"RequireNamesAWrongPassword", redisRequireNamesAWrongPassword},
 		{"BadInput", redisBadInput},
@@ -174,6 +175,7 @@ func redisExcludesSetNX(t *testing.T, s *testbed.Setup, raw *goredis.Client) {
 		return raw.SetArgs(ctx, "job", "theirs", goredis.SetArgs{Mode: "NX", TTL: time.Minute}).Err() == nil
 	}
 	c := open(t, s.URL("prefix=", slowBeat))
+	putRecord(t, c.Mutex("job"))
 	for _, l := range []dlock.Locker{c.Mutex("job"), c.RWMutex("job").RLocker(), c.Semaphore("job", 2)} {
 		lease := hold(t, l)
 		if setNX() {

@@ -70,6 +70,7 @@ func TestRedLock(t *testing.T) {
 	t.Run("SettingChanges", func(t *testing.T) {
 		guaranteeIsReadAgain(t, s.URL("ttl=3s", "prefix=setting:"), raws[4], dlock.SurvivesNodeLoss)
 	})
+	t.Run("GuaranteeInDoubt", func(t *testing.T) { guaranteeInDoubt(t, s, dlock.SurvivesNodeLoss) })
 	t.Run("PutsKeepTheirOrder", func(t *testing.T) { putsKeepTheirOrder(t, s) })
 	t.Run("Rotation", func(t *testing.T) { passwordRotates(t, s) })
 	t.Run("LazyWithTLS", func(t *testing.T) { lazyClientConnects(t, s) })

@@ -149,6 +149,7 @@ func zkWithCurator(t *testing.T, s *testbed.Setup) {
 func zkTakeTurns(t *testing.T, s *testbed.Setup, name string, lock, unlock func() error) {
 	c, raw, dir := open(t, s.URL("prefix=/locks/")), zkRaw(t, s), "/locks/"+name
 	ours := c.RWMutex(name)
+	putRecord(t, ours)
 
 	must(t, lock())
 	for _, l := range []dlock.Locker{ours, ours.RLocker(), c.Semaphore(name, 2)} {

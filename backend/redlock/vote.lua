@@ -1,7 +1,7 @@
 -- RedLock's operations, in place of those of one Redis.
 --
--- A record keeps the attempt that made it. A request of a later attempt gives back
--- what that record held. One of an earlier attempt, however late, cannot.
+-- An entry keeps the attempt that made it. A request of a later attempt gives back
+-- what that entry held. One of an earlier attempt, however late, cannot.
 
 -- current returns the ticket, unless the vote gives it back.
 local function current(q, id, vote)

@@ -20,15 +20,15 @@ end
 local function hand_over(key, waiters, leases, tickets, id, client)
   if call('GETRANGE', key, '0', '44') ~= 'dlock1 ' .. id .. ' held ' then return end
   local heir = call('ZRANGE', waiters, '0', '0')[1]
-  local record = heir and call('HGET', tickets, heir) or ''
-  local token, owner = string.match(record, '^dlock1 %x+ waiting (%d+) %d+ write (%x+) ')
+  local entry = heir and call('HGET', tickets, heir) or ''
+  local token, owner = string.match(entry, '^dlock1 %x+ waiting (%d+) %d+ write (%x+) ')
   local expiry = token and tonumber(call('ZSCORE', leases, heir))
   if not expiry or expiry <= now() or guarded() then return end
 
   call('ZREM', waiters, heir)
   call('ZREM', leases, heir)
   call('HDEL', tickets, heir)
-  call('SET', key, 'dlock1 ' .. heir .. ' held' .. string.sub(record, 48), 'PX', until_then(expiry))
+  call('SET', key, 'dlock1 ' .. heir .. ' held' .. string.sub(entry, 48), 'PX', until_then(expiry))
   changed(key)
   if owner == client then return { HELD, tonumber(token), heir } end
   notify(owner, heir, token)

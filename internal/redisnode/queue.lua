@@ -1,16 +1,16 @@
 -- The queue of one name. docs/storage-format.md describes its keys.
 --
 -- q.kind says who has the plain key: nil, 'foreign', 'write', or a kind that
--- shares it, which is 'read' or 'permit:N'. A writer's record is the value of the
+-- shares it, which is 'read' or 'permit:N'. A writer's entry is the value of the
 -- plain key. Waiters and sharers have theirs in the side keys.
 
-local function decode(record)
+local function decode(entry)
   local id, state, token, attempt, kind, client, json =
-    string.match(record, '^dlock1 (%x+) (%l+) (%d+) (%d+) (%S+) (%x+) (.*)$')
+    string.match(entry, '^dlock1 (%x+) (%l+) (%d+) (%d+) (%S+) (%x+) (.*)$')
   return id and { id = id, state = state, token = token, attempt = attempt, kind = kind, client = client, json = json }
 end
 
--- A request has the part of a new record that follows the token.
+-- A request has the part of a new entry that follows the token.
 local function new_ticket(id, rest) return decode('dlock1 ' .. id .. ' waiting 0' .. rest) end
 
 local function encode(t)
@@ -114,8 +114,8 @@ end
 local function head(q)
   while q.lapse do
     local id = call('ZRANGE', q.waiters, '0', '0')[1]
-    local record = id and call('HGET', q.tickets, id)
-    if not id or record then return id, record and decode(record) end
+    local entry = id and call('HGET', q.tickets, id)
+    if not id or entry then return id, entry and decode(entry) end
     forget(q, id)
   end
 end
@@ -164,8 +164,8 @@ end
 local function find(q, id)
   if not (q.writer and q.writer.id == id) then settle(q) end
   if q.writer and q.writer.id == id then return q.writer end
-  local record = q.lapse and call('HGET', q.tickets, id)
-  local t = record and decode(record)
+  local entry = q.lapse and call('HGET', q.tickets, id)
+  local t = entry and decode(entry)
   if t and t.state == 'waiting' then
     t.rank = call('ZRANK', q.waiters, id)
     if not t.rank then return forget(q, id) end

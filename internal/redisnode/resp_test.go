@@ -81,7 +81,7 @@ func TestARecordEndsWithTheEncodedTicket(t *testing.T) {
 			ticket.Mode, kind = backend.Permit, "permit:"+strconv.Itoa(ticket.Permits)
 		}
 		want := strings.Join([]string{" 7", kind, cfg.client, string(ticket.Encode())}, " ")
-		if got := cfg.Record(&ticket, 7); got != want {
+		if got := cfg.Entry(&ticket, 7); got != want {
 			t.Fatalf("got  %s\nwant %s", got, want)
 		}
 	})

@@ -8,7 +8,6 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/dlock/dlock/backend"
 	"github.com/dlock/dlock/internal/outage"
 )
 
@@ -18,21 +17,21 @@ type review struct {
 	due   chan struct{} // full if they must be read now
 	start sync.Once
 
-	mu     sync.Mutex
-	facts  Facts
-	doubts int // how often the server may have changed
-	sureAt int // doubts, when the facts were asked for
-	// The last reading failed for good, as with a wrong password. Then so does a lock,
-	// and its caller should get that error, and not wait for the facts.
-	shutOut bool
+	mu      sync.Mutex
+	facts   Facts
+	doubts  int   // how often the server may have changed
+	sureAt  int   // doubts, when the facts were asked for
+	failure error // of the last reading
 }
 
 // Facts returns what the server last said, and whether it has said so since the last
-// sign that it may have been replaced. It follows Probe.
-func (n *Node) Facts() (_ Facts, sure bool) {
+// sign that it may have been replaced. If not, failure may say why. It follows Probe.
+//
+// A server that refuses the login may be a new one too, and the next login may work.
+func (n *Node) Facts() (_ Facts, sure bool, failure error) {
 	n.review.mu.Lock()
 	defer n.review.mu.Unlock()
-	return n.review.facts, n.review.sureAt == n.review.doubts || n.review.shutOut
+	return n.review.facts, n.review.sureAt == n.review.doubts, n.review.failure
 }
 
 // noteFailure follows a request that failed, which dlock will try again. The slot may
@@ -103,7 +102,10 @@ func (s *server) reread() error {
 	facts, err := s.readFacts(ctx, !sure || !last.hidesSettings)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.shutOut = backend.IsPermanent(classify(err)) || errors.Is(err, redis.ErrClosed); err != nil {
+	if r.failure = classify(err); s.lent && errors.Is(err, redis.ErrClosed) {
+		r.failure = errLentClosed
+	}
+	if err != nil {
 		return err
 	}
 	if doubts >= r.sureAt { // or else a later reading has overtaken this one

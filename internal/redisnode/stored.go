@@ -8,7 +8,7 @@ import (
 	"github.com/dlock/dlock/backend"
 )
 
-// A form is the text that the records of a client's like tickets share. Encoding
+// A form is the text that the entries of a client's like tickets share. Encoding
 // each anew would cost as much as all the rest of taking a lock.
 type form struct {
 	mode    backend.Mode
@@ -33,9 +33,9 @@ func (c *Config) formOf(t *backend.Ticket) *form {
 	return f
 }
 
-// Record returns the stored form of a ticket that this client is about to queue,
+// Entry returns the stored form of a ticket that this client is about to queue,
 // from after its token. The script writes what goes before.
-func (c *Config) Record(t *backend.Ticket, attempt int) string {
+func (c *Config) Entry(t *backend.Ticket, attempt int) string {
 	f, since := c.formOf(t), t.Since.UTC().AppendFormat(make([]byte, 0, 40), time.RFC3339Nano)
 	return " " + strconv.Itoa(attempt) + f.beforeID + t.ID + f.beforeSince + string(since) + `"}`
 }
