@@ -3,6 +3,7 @@ package dlock_test
 import (
 	"context"
 	"errors"
+	"strconv"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -124,23 +125,30 @@ func TestAMonitorRunsFromOpenToClose(t *testing.T) {
 
 // A rotation that cuts connections fails a call first with that, which names no cause.
 func TestARefusedLoginIsReportedAfterAnotherFailure(t *testing.T) {
-	inWorld(t, func(w world) {
-		var seen recorder
-		opens(w.link, nil)
-		rotating := w.open("scripted://h", seen.option(), dlock.WithCredentials(func(context.Context) (string, string, error) { return "u", "p", nil }))
-		w.link.inject(refuse, "Enqueue")
-		patient := w.begin(rotating.Mutex("a"))
-		time.Sleep(time.Second)
-		w.link.inject(func(context.Context, func()) error { return outage.BadLogin(errors.New("WRONGPASS")) }, "Enqueue")
-		time.Sleep(5 * time.Second)
-		w.link.heal()
-		w.must(<-patient)
-		w.must(rotating.Close())
+	for callers, want := range map[int]int{1: 2, 50: 11} {
+		inWorld(t, func(w world) {
+			var seen recorder
+			opens(w.link, nil)
+			rotating := w.open("scripted://h", seen.option(), dlock.WithCredentials(func(context.Context) (string, string, error) { return "u", "p", nil }))
+			w.link.inject(refuse, "Enqueue")
+			var calls []<-chan error
+			for i := range callers {
+				calls = append(calls, w.begin(rotating.Mutex(strconv.Itoa(i))))
+			}
+			time.Sleep(time.Second)
+			w.link.inject(func(context.Context, func()) error { return outage.BadLogin(errors.New("WRONGPASS")) }, "Enqueue")
+			time.Sleep(5 * time.Second)
+			w.link.heal()
+			for _, call := range calls {
+				w.must(<-call)
+			}
+			w.must(rotating.Close())
 
-		retries := seen.of(dlock.EventRetry)
-		if len(retries) != 2 {
-			w.Fatalf("the events are %v, want one for each cause", retries)
-		}
-		w.says(retries[1].Err, "WRONGPASS")
-	})
+			retries := seen.of(dlock.EventRetry)
+			if len(retries) != want {
+				w.Fatalf("%d callers made the events %v, want %d", callers, retries, want)
+			}
+			w.says(retries[want-1].Err, "WRONGPASS")
+		})
+	}
 }
