@@ -59,8 +59,10 @@ func (p *payments) charge(w http.ResponseWriter, r *http.Request) {
 	fmt.Fprintln(w, "charged", c.Cents)
 }
 
+// A charge that gives up on the account logs the holder's token, which lets an
+// operator end that hold and no later one: dlock break --token N account:USER.
 func (p *payments) account(c charge) *dlock.Mutex {
-	return p.locks.Mutex("account:"+c.User, dlock.MaxWait(20*time.Second), dlock.MaxHold(2*time.Minute))
+	return p.locks.Mutex("account:"+c.User, dlock.MaxWait(20*time.Second), dlock.ExplainBusy(), dlock.MaxHold(2*time.Minute))
 }
 
 func (p *payments) sendReceipt(ctx context.Context, c charge) {
