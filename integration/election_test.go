@@ -3,6 +3,7 @@ package integration_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"testing"
 
@@ -12,10 +13,11 @@ import (
 	"github.com/dlock/dlock/internal/faultnet"
 )
 
-// A campaign is three candidates, each on a link of its own, and an observer. It
+// A campaign is some candidates, each on a link of its own, and an observer. It
 // fails the test if two terms overlap, or a token does not rise.
 type campaign struct {
 	t        *testing.T
+	servers  *testbed.Setup
 	name     string
 	observer *dlock.Client
 	links    map[string]*faultnet.Proxy // by the candidate's value
@@ -26,23 +28,12 @@ type campaign struct {
 	observed election.Term
 }
 
-func newCampaign(t *testing.T, s *testbed.Setup, name string) *campaign {
-	const ttl = "ttl=3s"
-	c := &campaign{t: t, name: name, observer: open(t, s.URL(ttl)), links: map[string]*faultnet.Proxy{}}
-	clients := map[string]*dlock.Client{}
-	for _, value := range []string{"a:80", "b:80", "c:80"} {
-		clients[value], c.links[value] = openProxied(t, s, ttl)
-	}
-	var running sync.WaitGroup
-	t.Cleanup(running.Wait)
-	for value, client := range clients {
-		running.Go(func() {
-			if err := election.Run(t.Context(), client, name, value, c.lead); !errors.Is(err, context.Canceled) {
-				t.Errorf("%s left the campaign: %v", value, err)
-			}
-		})
-	}
-	running.Go(func() {
+const campaignTTL = "ttl=3s"
+
+// newCampaign has no candidate yet. Its observer knows the servers at addrs.
+func newCampaign(t *testing.T, s *testbed.Setup, name string, addrs []string) *campaign {
+	c := &campaign{t: t, servers: s, name: name, observer: open(t, s.URLFor(addrs, campaignTTL)), links: map[string]*faultnet.Proxy{}}
+	c.inBackground(func() {
 		for term, err := range election.Observe(t.Context(), c.observer, name) {
 			if err != nil && !errors.Is(err, context.Canceled) {
 				t.Errorf("Observe: %v", err)
@@ -53,6 +44,28 @@ func newCampaign(t *testing.T, s *testbed.Setup, name string) *campaign {
 		}
 	})
 	return c
+}
+
+// enter adds a candidate for each value, who knows the servers at addrs.
+func (c *campaign) enter(addrs []string, values ...string) {
+	for _, value := range values {
+		link := faultnet.New(c.servers.Dial)
+		c.t.Cleanup(link.Close)
+		client := open(c.t, c.servers.URLFor(addrs, campaignTTL), dlock.WithDialer(link.Dial))
+		c.links[value] = link
+		c.inBackground(func() {
+			if err := election.Run(c.t.Context(), client, c.name, value, c.lead); !errors.Is(err, context.Canceled) {
+				c.t.Errorf("%s left the campaign: %v", value, err)
+			}
+		})
+	}
+}
+
+// inBackground has the test wait for f before it closes the clients opened so far.
+func (c *campaign) inBackground(f func()) {
+	var running sync.WaitGroup
+	running.Go(f)
+	c.t.Cleanup(running.Wait)
 }
 
 func (c *campaign) lead(ctx context.Context, term election.Term) error {
@@ -83,7 +96,8 @@ func (c *campaign) after(last election.Term) (term election.Term) {
 }
 
 func electionCutOff(t *testing.T, s *testbed.Setup) {
-	c := newCampaign(t, s, "cut-off leaders")
+	c := newCampaign(t, s, "cut-off leaders", s.Addrs())
+	c.enter(s.Addrs(), "a:80", "b:80", "c:80")
 	term := c.after(election.Term{})
 	for _, cut := range []func(*faultnet.Proxy){(*faultnet.Proxy).Silence, (*faultnet.Proxy).Refuse} {
 		link := c.links[term.Value]
@@ -95,10 +109,30 @@ func electionCutOff(t *testing.T, s *testbed.Setup) {
 	c.after(term)
 }
 
+// electionIsolated parts the servers' own leader from the others. The elected
+// candidate knows only that one, which goes on answering it.
+func electionIsolated(t *testing.T, s *testbed.Setup) {
+	head, err := s.Leader(bounded(t))
+	must(t, err)
+	rest := slices.DeleteFunc(s.Addrs(), func(addr string) bool { return addr == head.Addr })
+	c := newCampaign(t, s, "isolated", rest)
+	c.enter([]string{head.Addr}, "a:80")
+	term := c.after(election.Term{})
+	c.enter(rest, "b:80")
+	queued(t, c.observer, c.name, 2)
+
+	testbed.Check(t, s.Partition(t.Context(), head))
+	defer func() { must(t, errors.Join(s.Heal(bounded(t)), s.Ready(bounded(t)))) }()
+	if term = c.after(term); term.Value != "b:80" {
+		t.Errorf("%s leads with no quorum behind it", term.Value)
+	}
+}
+
 // electionFailover cuts the leader off, so that it cannot be told anything, while the
 // servers suffer the worst that they claim to survive.
 func electionFailover(t *testing.T, s *testbed.Setup) {
-	c := newCampaign(t, s, "failover")
+	c := newCampaign(t, s, "failover", s.Addrs())
+	c.enter(s.Addrs(), "a:80", "b:80", "c:80")
 	term := c.after(election.Term{})
 	link := c.links[term.Value]
 	link.Silence()

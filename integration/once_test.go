@@ -45,6 +45,9 @@ func testRecipes(t *testing.T, spec testbed.Spec) {
 		cases.Go(func() error { t.Run(name, func(t *testing.T) { test(t, s) }); return nil })
 	}
 	_ = cases.Wait()
+	if spec.Kind == testbed.Etcd || spec.Kind == testbed.ZooKeeper { // RedLock's nodes do not talk to each other
+		t.Run("ALeaderIsolatedWithItsServer", func(t *testing.T) { electionIsolated(t, s) })
+	}
 	t.Run("Failover", func(t *testing.T) {
 		c := open(t, s.URL())
 		wantOnce(t, c, "before the failover", "1", false)

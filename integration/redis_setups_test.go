@@ -52,6 +52,9 @@ func TestRedisOddServers(t *testing.T) {
 			t.Errorf("token %d came after %d", token, reader.Token())
 		}
 	})
+	t.Run("LazyWithTLS", func(t *testing.T) {
+		lazyClientConnects(t, testbed.Run(t, testbed.Spec{Kind: testbed.Redis, TLS: true}))
+	})
 	t.Run("RenamedCommandAndUntrustedCertificate", func(t *testing.T) {
 		s := testbed.Run(t, testbed.Spec{Kind: testbed.Redis, TLS: true, Config: []string{`rename-command TIME ""`}})
 		mustRefuse(t, s.URL(), s.Dial, "TIME")
