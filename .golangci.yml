@@ -1,6 +1,7 @@
 version: "2"
 run:
   timeout: 10m
+  allow-parallel-runners: true
 linters:
   default: standard
   enable:

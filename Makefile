@@ -1,6 +1,4 @@
-# Tests on real servers wait on leases, and fail when starved of CPU, so those
-# packages run one after another. Tests that are marked parallel mostly wait for
-# elections. Vetting is for `make lint`.
+# Tests that are marked parallel mostly wait for elections. Vetting is for `make lint`.
 GO_TEST := DLOCK_TESTBED_REQUIRED=1 go test -race -vet=off -p 1 -parallel 4 -timeout 20m
 PREPARE := go -C integration run -race ./cmd/prepare
 MODULES := $(patsubst %/go.mod,%,$(wildcard ./go.mod integration/go.mod bench/go.mod examples/*/go.mod))
@@ -10,14 +8,23 @@ LINT    := $(CURDIR)/bin/golangci-lint
 BACKEND ?= Redis
 FOR     ?= 10m
 
-.PHONY: help test test-unit test-backend lint check-api prepare postgres spin test-variants test-versions test-oldest test-records simulate model stress soak lab bench portable
+.PHONY: help test test-rest test-unit test-backend lint lint-modules lint-etcd check-api prepare postgres spin test-variants test-versions test-oldest test-records simulate model stress soak lab bench portable
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
+# The conformance suite has short leases, and fails when starved of CPU, so the
+# modules that run it take turns. The other packages overlap their waits.
 test: prepare postgres ## Run the tests of every module, on real servers
 	$(GO_TEST) -p 2 ./...
-	set -e; for module in $(filter-out .,$(MODULES)); do (cd $$module && $(GO_TEST) ./...); done
+	cd integration && $(GO_TEST) .
+	cd examples/postgres && $(GO_TEST) ./...
+	$(MAKE) -j2 test-rest
+
+test-rest: $(addprefix test-in/,$(filter-out . examples/postgres,$(MODULES)))
+
+test-in/%:
+	cd $* && $(GO_TEST) -p 2 $$(go list ./... | grep -v '/integration$$')
 
 test-unit: ## Run the tests that need no server
 	go test -race ./...
@@ -26,9 +33,13 @@ test-backend: prepare ## Run one backend's tests: BACKEND=Redis, RedLock, Etcd o
 	@echo '$(BACKEND)' | grep -qixE 'redis|redlock|etcd|zookeeper' || { echo 'BACKEND is Redis, RedLock, Etcd or ZooKeeper' >&2; exit 2; }
 	cd integration && $(GO_TEST) -run '(?i)^Test$(BACKEND)' .
 
+lint: lint-modules lint-etcd ## Run go vet and golangci-lint on every module
+
 # With -race, the linters and the tests share what has been compiled.
-lint: $(LINT) ## Run go vet and golangci-lint on every module
+lint-modules: $(LINT)
 	set -e; export GOFLAGS="$$(go env GOFLAGS) -race"; for module in $(MODULES); do (cd $$module && go vet ./... && $(LINT) run ./...); done
+
+lint-etcd: $(LINT)
 	cd integration/testbed/image/etcd && export CGO_ENABLED=0 && go vet . && $(LINT) run .
 
 $(LINT):
