@@ -10,6 +10,10 @@ import (
 	"github.com/dlock/dlock/integration/testbed"
 )
 
+// noFsync keeps a busy disk from stalling etcd for longer than the suite's leases. The
+// suite cuts no power, so what a member has written outlasts it all the same.
+const noFsync = "--unsafe-no-fsync"
+
 func etcdHarness(s *testbed.Setup, raw *clientv3.Client) conformance.Harness {
 	h := suiteHarness(s)
 	h.Count = func(ctx context.Context, prefix string) (int, error) { return etcdCount(ctx, raw, prefix) }
@@ -22,12 +26,12 @@ func etcdHarness(s *testbed.Setup, raw *clientv3.Client) conformance.Harness {
 }
 
 func TestEtcdConformance(t *testing.T) {
-	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd})
+	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd, Args: []string{noFsync}})
 	conformance.Run(t, etcdHarness(s, etcdRaw(t, s)))
 }
 
 func TestEtcdConformanceOnSecureCluster(t *testing.T) {
-	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Password: true, TLS: true})
+	s := testbed.Run(t, testbed.Spec{Kind: testbed.Etcd, Nodes: 3, Password: true, TLS: true, Args: []string{noFsync}})
 	raw := etcdRaw(t, s)
 	h := etcdHarness(s, raw)
 	// Each client opens with three TLS handshakes. With more cases at once, those
