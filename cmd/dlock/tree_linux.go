@@ -55,6 +55,7 @@ func trace(pid int) (process, error) {
 			p.descendant = true
 			break
 		}
+		p.depth++
 		if at, err = readProcess(at.parent); err != nil {
 			p, err = readProcess(pid)
 			at, restarts = p, restarts+1

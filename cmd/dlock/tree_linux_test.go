@@ -49,6 +49,19 @@ func TestSignalReachesEveryGroup(t *testing.T) {
 	})
 }
 
+// The shell is outside the command's group. It has many jobs, each in a group of its
+// own, so that a wrong order gives it time to see one end.
+func TestSignalReachesAShellBeforeItsJobs(t *testing.T) {
+	t.Parallel()
+	const script = `set -m; for i in {1..40}; do cat <&9 & done; worker obey & wait -n; echo ran >next`
+	s := startShell(t, `exec dlock run job -- bash -c 'set -m; bash -c "$0" & wait' '`+script+`'`)
+	s.pid("work")
+	must(t, s.Process.Signal(syscall.SIGTERM))
+	if s.exits(exitSignal + int(syscall.SIGTERM)); s.read("next") != "" {
+		t.Error("the script went on to its next step")
+	}
+}
+
 func TestDeathOfDlockKillsEveryGroup(t *testing.T) {
 	eachEscape(t, func(t *testing.T, command string) {
 		s := startShell(t, "exec dlock run job -- "+command)

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"syscall"
@@ -34,6 +35,7 @@ type process struct {
 	group       group
 	zombie      bool
 	descendant  bool // of the caller
+	depth       int  // how many processes stand between a descendant and the caller
 }
 
 // A tree is everything that a command has started, less what has left the
@@ -59,22 +61,33 @@ func (t *tree) signal(s syscall.Signal) { t.signalExcept(0, s) }
 // signalExcept sends s once to each process outside one group. It prefers whole
 // groups, which no fork can slip out of, but spares a stranger whose group a
 // descendant has joined.
+//
+// Parents come first: a shell that saw its child end before its own signal came
+// would run its next step, or exit with 0. SIGCONT goes the other way, so that no
+// shell wakes to find its child stopped.
 func (t *tree) signalExcept(except group, s syscall.Signal) {
 	processes := t.session()
-	mixed := map[group]bool{t.group: false}
+	slices.SortFunc(processes, func(a, b process) int { return cmp.Compare(a.depth, b.depth) })
+	if s == syscall.SIGCONT {
+		slices.Reverse(processes)
+	}
+	mixed := map[group]bool{}
 	for _, p := range processes {
 		mixed[p.group] = mixed[p.group] || !p.descendant
 	}
-	delete(mixed, except)
-	for g, spare := range mixed {
-		if !spare {
-			g.signal(s)
+	done := map[group]bool{except: true}
+	for _, p := range processes {
+		switch {
+		case !p.descendant || done[p.group]:
+		case mixed[p.group]:
+			_ = syscall.Kill(p.pid, s) // it may have ended
+		default:
+			p.group.signal(s)
+			done[p.group] = true
 		}
 	}
-	for _, p := range processes {
-		if p.descendant && mixed[p.group] {
-			_ = syscall.Kill(p.pid, s) // it may have ended
-		}
+	if !done[t.group] && !mixed[t.group] { // no member of it was listed
+		t.group.signal(s)
 	}
 }
 
