@@ -60,7 +60,7 @@ type Spec struct {
 	Version string
 
 	// Fsync gives Redis "appendfsync always". Without it Redis persists nothing.
-	// etcd and ZooKeeper always sync.
+	// etcd and ZooKeeper sync whatever it says, unless Args or Config turn that off.
 	Fsync bool
 
 	// Password makes Redis, sentinels and etcd demand a login. ZooKeeper cannot
